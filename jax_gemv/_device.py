@@ -1,0 +1,55 @@
+"""What a product runs on."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cpu:
+    isa: str
+    """The instruction set in use: portable, avx2 or avx512."""
+    threads: int
+
+    @property
+    def name(self) -> str:
+        return f"cpu ({self.isa}, {self.threads} threads)"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: int
+    """The compute capability times ten: 90 for sm_90."""
+    sms: int
+    threads_per_sm: int
+    blocks_per_sm: int
+    registers_per_sm: int
+    shared_per_sm: int
+    shared_per_block: int
+    """The most that a block can opt in to, in bytes."""
+    l2_bytes: int
+    bandwidth: float
+    """The datasheet's bytes per second."""
+    clock: float
+    """Cycles per second."""
+
+
+@dataclass(frozen=True)
+class Other:
+    """A device without kernels, on which every product goes to XLA."""
+
+    name: str
+    reason: str
+
+
+Device = Cpu | Gpu | Other
+
+# From NVIDIA's datasheets and the CUDA programming guide's table of limits.
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("a100", 80, 108, 2048, 32, 65536, 167936, 166912, 40 << 20, 2.039e12, 1.41e9),
+        Gpu("l4", 89, 58, 1536, 24, 65536, 102400, 101376, 48 << 20, 0.3e12, 2.04e9),
+        Gpu("h100", 90, 132, 2048, 32, 65536, 233472, 232448, 50 << 20, 3.352e12, 1.98e9),
+        Gpu("h200", 90, 132, 2048, 32, 65536, 233472, 232448, 60 << 20, 4.8e12, 1.98e9),
+    )
+}

@@ -1,0 +1,34 @@
+// Turns an FFI call's buffers and attributes into a `Call`. Every back end's handler starts here.
+#pragma once
+
+#include <exception>
+#include <string>
+
+#include "common/call.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_gemv {
+
+namespace ffi = xla::ffi;
+
+// The operands are `a, x, [scales, [offsets]], [index], [alpha, [beta, y]]`, and the results
+// `out, [scratch]`. Throws std::invalid_argument unless every read and write that the problem
+// describes lies inside its buffer.
+Call Decode(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes);
+
+// Decodes the call and hands it to `run`. No exception may cross into XLA, so each becomes an
+// error.
+template <typename Run>
+ffi::Error Handle(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes, Run run) {
+  try {
+    run(Decode(operands, results, attributes));
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jax_gemv: ") + error.what());
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jax_gemv: ") + error.what());
+  }
+}
+
+}  // namespace jax_gemv
