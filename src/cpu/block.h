@@ -1,0 +1,63 @@
+// What one thread computes at a time, and the memory that it does so in.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/problem.h"
+
+namespace jax_gemv::cpu {
+
+constexpr int64_t CeilDiv(int64_t n, int64_t step) { return (n + step - 1) / step; }
+constexpr int64_t RoundUp(int64_t n, int64_t step) { return CeilDiv(n, step) * step; }
+
+inline constexpr int kCacheLine = 64;
+
+// The largest block. jax_gemv/_kernels/cpu.py plans within the same limits.
+inline constexpr int64_t kMaxVectors = 16;
+inline constexpr int64_t kMaxSums = 16384;  // Vectors times outputs.
+
+struct Range {
+  int64_t first;
+  int64_t size;
+
+  int64_t end() const { return first + size; }
+
+  // At most `limit` elements, from `offset` on.
+  Range Part(int64_t offset, int64_t limit) const {
+    return {first + offset, size - offset < limit ? size - offset : limit};
+  }
+
+  bool operator==(const Range&) const = default;
+};
+
+// A box cut out of the product. Along the stored rows it starts at a multiple of `kBlock`.
+struct Block {
+  int64_t batch;
+  Range vectors;
+  Range outputs;
+  Range depth;
+  void* sums;  // [vectors, SumStride(outputs)], in the sum's type.
+};
+
+// Leaves room for whole vector registers past the last output, and keeps the sums of different
+// vectors out of the same cache sets.
+constexpr int64_t SumStride(int64_t outputs) { return RoundUp(outputs, kBlock) + 16; }
+
+// One thread's scratch memory. A call touches only as much of it as its blocks need.
+struct Workspace {
+  static constexpr int64_t kVectorBytes = 128 << 10;
+  static constexpr int64_t kSumBytes = (kMaxSums + kMaxVectors * SumStride(1)) * sizeof(double);
+  static constexpr int64_t kScales = 8192;
+  static constexpr int64_t kOffsets = kScales + kBlock;  // From a scale to its offset.
+
+  // The part of x that `vectors` holds, as an offset into x, or -1.
+  int64_t prepared = -1;
+  alignas(kCacheLine) std::byte vectors[kVectorBytes + kMaxVectors * kCacheLine];
+  alignas(kCacheLine) std::byte sums[kSumBytes];
+  alignas(kCacheLine) std::byte run_sums[kSumBytes];
+  alignas(kCacheLine) float scales[2 * kOffsets];
+  int32_t groups[kVectorBytes / sizeof(float) / kBlock];
+};
+
+}  // namespace jax_gemv::cpu

@@ -1,0 +1,42 @@
+// The instruction sets that the kernels are compiled for, and which one is in use.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "common/problem.h"
+#include "cpu/block.h"
+
+namespace jax_gemv::cpu {
+
+// Sets the block's sums.
+using SumBlock = void (*)(const Problem&, const Block&, Workspace&);
+
+// The entry points of one compilation of kernels/kernels.cc.
+struct Routines {
+  SumBlock dot;
+  SumBlock axpy;
+  // Adds up `slices` copies of the block's sums, `slice_bytes` apart, and writes the result.
+  void (*finish)(const Problem&, const Block&, int64_t slices, int64_t slice_bytes);
+  // The wrapping sum of `count` words, read as fast as memory allows.
+  uint32_t (*read)(const uint32_t* words, int64_t count);
+};
+
+struct Isa {
+  std::string_view name;
+  const Routines* routines;
+  bool by_default;  // False until its kernels have passed the tests on real hardware.
+};
+
+// Those that this processor can run, weakest first.
+const std::vector<Isa>& Isas();
+
+const Isa& DefaultIsa();
+const Isa& CurrentIsa();
+
+// Throws std::invalid_argument unless `name` is among `Isas()`.
+void SetIsa(std::string_view name);
+
+}  // namespace jax_gemv::cpu

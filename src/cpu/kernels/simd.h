@@ -1,0 +1,153 @@
+// The operations that each instruction set spells in its own way.
+//
+//   Fma(a, b, c)         a · b + c
+//   Extend<T>(from)      a register's worth of narrow integers, widened to 32 bits
+//   FromF16(halves)      exact for subnormals, also where the processor flushes them
+//
+// and, where `JAX_GEMV_BYTE_DOTS` is defined:
+//
+//   Round(floats)        to the nearest integers
+//   Pick(from, lanes)    from[lanes[i]], where each index is less than half the number of lanes
+//   DotBytes(u, s)       in each 32-bit lane, the sum of its 16 products of a byte of `u`, from 0
+//                        to 15, and a signed byte of `s`
+#pragma once
+
+#include "cpu/kernels/vector.h"
+
+namespace jax_gemv::cpu::JAX_GEMV_ISA {
+
+#if defined(JAX_GEMV_AVX512)
+#define JAX_GEMV_BYTE_DOTS
+
+JAX_GEMV_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+JAX_GEMV_INLINE Vec<double> Fma(Vec<double> a, Vec<double> b, Vec<double> c) {
+  return _mm512_fmadd_pd(a, b, c);
+}
+
+// The masked forms compile to the plain instructions, whose intrinsics draw a false warning from
+// GCC 12.
+inline constexpr __mmask16 kAllLanes = 0xffff;
+
+template <typename T>
+JAX_GEMV_INLINE Ints Extend(const void* from) {
+  if constexpr (std::is_same_v<T, int8_t>) {
+    return Ints(_mm512_maskz_cvtepi8_epi32(kAllLanes, Load<__m128i>(from)));
+  } else if constexpr (std::is_same_v<T, uint8_t>) {
+    return Ints(_mm512_maskz_cvtepu8_epi32(kAllLanes, Load<__m128i>(from)));
+  } else {
+    return Ints(_mm512_maskz_cvtepu16_epi32(kAllLanes, Load<__m256i>(from)));
+  }
+}
+
+JAX_GEMV_INLINE Halves ExtendToHalves(const void* from) {
+  return Halves(_mm256_cvtepi8_epi16(Load<__m128i>(from)));
+}
+
+JAX_GEMV_INLINE Floats FromF16(Halves bits) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, __m256i(bits));
+}
+
+JAX_GEMV_INLINE Ints Round(Floats values) {
+  return Ints(_mm512_maskz_cvtps_epi32(kAllLanes, values));
+}
+
+JAX_GEMV_INLINE Floats Pick(const float* from, Ints lanes) {
+  return _mm512_maskz_permutexvar_ps(kAllLanes, __m512i(lanes), Load<Floats>(from));
+}
+
+JAX_GEMV_INLINE Words DotBytes(const Words (&u)[4], const Words (&s)[4]) {
+  __m512i sum{};
+  JAX_GEMV_UNROLL
+  for (int i = 0; i < 4; ++i) sum = _mm512_dpbusd_epi32(sum, __m512i(u[i]), __m512i(s[i]));
+  return Words(sum);
+}
+
+#elif defined(JAX_GEMV_AVX2)
+#define JAX_GEMV_BYTE_DOTS
+
+JAX_GEMV_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+JAX_GEMV_INLINE Vec<double> Fma(Vec<double> a, Vec<double> b, Vec<double> c) {
+  return _mm256_fmadd_pd(a, b, c);
+}
+
+template <typename T>
+JAX_GEMV_INLINE Ints Extend(const void* from) {
+  if constexpr (std::is_same_v<T, int8_t>) {
+    return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+  } else if constexpr (std::is_same_v<T, uint8_t>) {
+    return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+  } else {
+    return Ints(_mm256_cvtepu16_epi32(Load<__m128i>(from)));
+  }
+}
+
+JAX_GEMV_INLINE Halves ExtendToHalves(const void* from) {
+  return Halves(_mm_cvtepi8_epi16(_mm_loadu_si64(from)));
+}
+
+JAX_GEMV_INLINE Floats FromF16(Halves bits) { return _mm256_cvtph_ps(__m128i(bits)); }
+
+JAX_GEMV_INLINE Ints Round(Floats values) { return Ints(_mm256_cvtps_epi32(values)); }
+
+JAX_GEMV_INLINE Floats Pick(const float* from, Ints lanes) {
+  return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)),
+                              __m256i(lanes));
+}
+
+JAX_GEMV_INLINE Words DotBytes(const Words (&u)[4], const Words (&s)[4]) {
+  Vec<int16_t> sum{};  // At most 8 · 15 · 128 in size.
+  JAX_GEMV_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    sum += Vec<int16_t>(_mm256_maddubs_epi16(__m256i(u[i]), __m256i(s[i])));
+  }
+  return Words(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+}
+
+#else
+
+// The compiler fuses this where the processor can.
+template <typename V>
+JAX_GEMV_INLINE V Fma(V a, V b, V c) {
+  return a * b + c;
+}
+
+// Repeats each of the first elements until it fills a 32-bit lane. GCC turns
+// `__builtin_convertvector` on narrow integers into scalar code, but not this.
+template <typename T>
+JAX_GEMV_INLINE Words Repeat(Vec<T> elements) {
+  const Vec<T> twice = Shuffle<Zip<0> >(elements, elements);
+  if constexpr (sizeof(T) == 1) {
+    return Repeat<uint16_t>(Vec<uint16_t>(twice));
+  } else {
+    return Words(twice);
+  }
+}
+
+template <typename T>
+JAX_GEMV_INLINE Ints Extend(const void* from) {
+  using Bits = std::conditional_t<sizeof(T) == 1, uint32_t, uint64_t>;
+  const Words repeated = Repeat<T>(Vec<T>(Vec<Bits>{Load<Bits>(from)}));
+  constexpr int kShift = 32 - 8 * sizeof(T);
+  return std::is_signed_v<T> ? Ints(repeated) >> kShift : Ints(repeated >> kShift);
+}
+
+JAX_GEMV_INLINE Halves ExtendToHalves(const void* from) {
+  const auto bytes = Vec<uint8_t>(Words{Load<uint32_t>(from)});
+  const Vec<int16_t> extended = Vec<int16_t>(Shuffle<Zip<0> >(bytes, bytes)) >> 8;
+  return Load<Halves>(&extended);
+}
+
+JAX_GEMV_INLINE Floats FromF16(Halves halves) {
+  const Ints bits = Extend<uint16_t>(&halves);
+  const Ints magnitude = bits & 0x7fff;
+  constexpr int kExponentGap = (127 - 15) << 23;
+  const Ints normal = (magnitude << 13) + kExponentGap + ((magnitude >= 0x7c00) & kExponentGap);
+  const Ints subnormal = Ints(ToFloats(magnitude) * 0x1p-24F);
+  return Floats(Words(magnitude < 0x400 ? subnormal : normal) | Words(bits ^ magnitude) << 16);
+}
+
+#endif
+
+}  // namespace jax_gemv::cpu::JAX_GEMV_ISA

@@ -1,0 +1,49 @@
+// Turns on the instruction set that this compilation is for.
+//
+// A compiler flag would also apply to the inline functions of every header below. The linker keeps
+// one copy of each, and might hand one with AVX-512 in it to a processor that has none. So the
+// headers that other files share come first, and only what follows gets the new instructions; all
+// of that is in the namespace `JAX_GEMV_ISA`. The kernels include no other outside header.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "common/problem.h"
+#include "cpu/block.h"
+#include "cpu/isa.h"
+
+#ifndef JAX_GEMV_PORTABLE
+#include <immintrin.h>
+#endif
+
+#define JAX_GEMV_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define JAX_GEMV_TARGET(features) \
+  JAX_GEMV_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#else
+#define JAX_GEMV_TARGET(features) JAX_GEMV_PRAGMA(GCC target(features))
+#endif
+
+#if defined(JAX_GEMV_AVX512)
+JAX_GEMV_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+#elif defined(JAX_GEMV_AVX2)
+JAX_GEMV_TARGET("avx2,fma,f16c")
+#endif
+
+// The last line of the compilation.
+#if defined(__clang__) && !defined(JAX_GEMV_PORTABLE)
+#define JAX_GEMV_END_TARGET JAX_GEMV_PRAGMA(clang attribute pop)
+#else
+#define JAX_GEMV_END_TARGET
+#endif
+
+#define JAX_GEMV_INLINE [[gnu::always_inline]] inline
+// Loops over a tile must unroll, so that its arrays become registers.
+#define JAX_GEMV_UNROLL JAX_GEMV_PRAGMA(GCC unroll 16)

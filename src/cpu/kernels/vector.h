@@ -1,0 +1,135 @@
+// The vector types, and the operations that the compiler gets right on every instruction set.
+#pragma once
+
+#include "cpu/kernels/target.h"
+
+namespace jax_gemv::cpu::JAX_GEMV_ISA {
+
+#if defined(JAX_GEMV_AVX512)
+inline constexpr int kRegisterBytes = 64;
+#elif defined(JAX_GEMV_AVX2)
+inline constexpr int kRegisterBytes = 32;
+#else
+inline constexpr int kRegisterBytes = 16;
+#endif
+
+#if defined(JAX_GEMV_AVX512) || defined(__aarch64__)
+inline constexpr int kRegisters = 32;
+#else
+inline constexpr int kRegisters = 16;
+#endif
+
+template <typename T, int kBytes>
+struct VecOf {
+  using Type [[gnu::vector_size(kBytes)]] = T;
+};
+
+template <typename T, int kBytes = kRegisterBytes>
+using Vec = typename VecOf<T, kBytes>::Type;
+
+template <typename T>
+inline constexpr int64_t kLanes = kRegisterBytes / sizeof(T);
+
+// A cast between vector types keeps the bits.
+using Floats = Vec<float>;
+using Ints = Vec<int32_t>;
+using Words = Vec<uint32_t>;
+using Halves = Vec<uint16_t, kRegisterBytes / 2>;  // As many lanes as `Floats`.
+
+template <typename V>
+JAX_GEMV_INLINE V Load(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <typename V>
+JAX_GEMV_INLINE void Store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <typename T>
+JAX_GEMV_INLINE void AddTo(T* sums, Vec<T> terms) {
+  Store(sums, Load<Vec<T>>(sums) + terms);
+}
+
+template <typename T>
+JAX_GEMV_INLINE Vec<T> Splat(T value) {
+  return value - Vec<T>{};
+}
+
+JAX_GEMV_INLINE Floats ToFloats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+// Asks for the line `distance` bytes on, which may lie outside the buffer.
+JAX_GEMV_INLINE void Prefetch(const void* address, int64_t distance) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its buffer.
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + distance), 0,
+                     2);
+}
+
+// Where a shuffle's lane i comes from, among the 2n lanes of its two operands.
+using LaneSource = int (*)(int i, int n);
+
+template <LaneSource kSource, typename V, int... kLane>
+JAX_GEMV_INLINE V Shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kSource(kLane, sizeof...(kLane))...);
+#else
+  return __builtin_shuffle(a, b, decltype(a == b){kSource(kLane, sizeof...(kLane))...});
+#endif
+}
+
+template <LaneSource kSource, typename V>
+JAX_GEMV_INLINE V Shuffle(V a, V b) {
+  return Shuffle<kSource>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>());
+}
+
+// The even (0) or the odd (1) lanes.
+template <int kParity>
+constexpr int Unzip(int i, int /*n*/) {
+  return 2 * i + kParity;
+}
+
+// The first (0) or the second (1) halves, taking turns. It undoes `Unzip`.
+template <int kHalf>
+constexpr int Zip(int i, int n) {
+  return i % 2 * n + kHalf * n / 2 + i / 2;
+}
+
+// `Unzip` within each 16-byte piece, which x86 does in one instruction.
+template <int kParity>
+constexpr int UnzipPieces(int i, int n) {
+  const int piece = n * 16 / kRegisterBytes;
+  const int lane = Unzip<kParity>(i % piece, piece);
+  return lane / piece * n + i / piece * piece + lane % piece;
+}
+
+template <typename V>
+JAX_GEMV_INLINE V AddNeighbours(V a, V b) {
+  return Shuffle<UnzipPieces<0>>(a, b) + Shuffle<UnzipPieces<1>>(a, b);
+}
+
+template <typename T>
+JAX_GEMV_INLINE void AddPiecesTo(T* sums, Vec<T> terms) {
+  using Piece = Vec<T, 16>;
+  Piece pieces[kRegisterBytes / 16];
+  Store(pieces, terms);
+  JAX_GEMV_UNROLL
+  for (int i = 1; i < kRegisterBytes / 16; ++i) pieces[0] += pieces[i];
+  Store(sums, Load<Piece>(sums) + pieces[0]);
+}
+
+// Adds the sum of the lanes of `terms[i]` to `sums[i]`.
+template <typename T>
+JAX_GEMV_INLINE void AddLanesTo(T* sums, const Vec<T> (&terms)[4]) {
+  const Vec<T> first = AddNeighbours(terms[0], terms[1]);
+  const Vec<T> second = AddNeighbours(terms[2], terms[3]);
+  if constexpr (sizeof(T) == 4) {
+    AddPiecesTo(sums, AddNeighbours(first, second));
+  } else {
+    AddPiecesTo(sums, first);
+    AddPiecesTo(sums + 2, second);
+  }
+}
+
+}  // namespace jax_gemv::cpu::JAX_GEMV_ISA

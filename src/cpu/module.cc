@@ -1,0 +1,70 @@
+// jax_gemv._cpu: the CPU kernels as FFI handlers.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string_view.h>
+
+#include "common/decode.h"
+#include "cpu/isa.h"
+#include "cpu/product.h"
+
+namespace jax_gemv::cpu {
+namespace {
+
+namespace nb = nanobind;
+
+Pool Borrow(ffi::ThreadPool& pool) {
+  return {pool.num_threads(), [&pool](void (*task)()) { pool.Schedule([task] { task(); }); }};
+}
+
+ffi::Error Product(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary attributes) {
+  return Handle(operands, results, attributes,
+                [&](const Call& call) { RunProduct(call, *CurrentIsa().routines, Borrow(pool)); });
+}
+
+// `after` is not read: it lets a benchmark put the calls in sequence.
+ffi::Error Read(ffi::ThreadPool pool, ffi::Buffer<ffi::U32> words, ffi::AnyBuffer /*after*/,
+                ffi::ResultBufferR0<ffi::U32> sum) {
+  *sum->typed_data() = StreamingRead({words.typed_data(), words.element_count()},
+                                     *CurrentIsa().routines, Borrow(pool));
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER(
+    kProduct, Product,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+
+XLA_FFI_DEFINE_HANDLER(kRead, Read,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .Arg<ffi::Buffer<ffi::U32>>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Ret<ffi::BufferR0<ffi::U32>>());
+
+template <typename Entries>
+nb::list Names(const Entries& entries) {
+  nb::list names;
+  for (const auto& entry : entries) names.append(entry.name);
+  return names;
+}
+
+nb::dict LaunchCountsByName() {
+  nb::dict by_name;
+  const auto counts = LaunchCounts();
+  for (size_t i = 0; i < counts.size(); ++i) by_name[nb::cast(kKernels[i].name)] = counts[i];
+  return by_name;
+}
+
+}  // namespace
+
+NB_MODULE(_cpu, m) {
+  m.def("handler", [] { return nb::capsule(reinterpret_cast<void*>(kProduct)); });
+  m.def("read_handler", [] { return nb::capsule(reinterpret_cast<void*>(kRead)); });
+  m.def("kernels", [] { return Names(kKernels); });
+  m.def("launch_counts", LaunchCountsByName);
+  m.def("isas", [] { return Names(Isas()); });
+  m.def("default_isa", [] { return DefaultIsa().name; });
+  m.def("isa", [] { return CurrentIsa().name; });
+  m.def("set_isa", SetIsa);
+}
+
+}  // namespace jax_gemv::cpu

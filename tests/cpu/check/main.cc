@@ -1,0 +1,127 @@
+// check [EXAMPLES]: runs random problems on every instruction set that this processor has, from
+// several callers at once. Each result must meet the numerical contract, and have the same bits on
+// one thread as on several.
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <iostream>
+#include <mutex>
+#include <numeric>
+#include <string>
+#include <thread>
+
+#include "cpu/product.h"
+#include "example.h"
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace jax_gemv::check {
+namespace {
+
+constexpr int kCallers = 3;
+constexpr int kThreads = 4;
+
+// Stands in for XLA's.
+class ThreadPool {
+ public:
+  ThreadPool() {
+    for (int i = 0; i < kThreads; ++i) threads_.emplace_back([this] { Serve(); });
+  }
+
+  ~ThreadPool() {
+    for (int i = 0; i < kThreads; ++i) Schedule(nullptr);
+    for (std::thread& thread : threads_) thread.join();
+  }
+
+  void Schedule(void (*task)()) {
+    const std::lock_guard lock(mutex_);
+    tasks_.push_back(task);
+    ready_.notify_one();
+  }
+
+ private:
+  void Serve() {
+    while (true) {
+      std::unique_lock lock(mutex_);
+      ready_.wait(lock, [this] { return !tasks_.empty(); });
+      const auto task = tasks_.front();
+      tasks_.pop_front();
+      lock.unlock();
+      if (task == nullptr) return;
+      task();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable ready_;
+  std::deque<void (*)()> tasks_;
+  std::vector<std::thread> threads_;
+};
+
+// As XLA does on the thread that calls a handler.
+void FlushSubnormals() {
+#if defined(__x86_64__)
+  _mm_setcsr(_mm_getcsr() | 0x8040);
+#elif defined(__aarch64__)
+  uint64_t control;
+  asm volatile("mrs %0, fpcr" : "=r"(control));
+  asm volatile("msr fpcr, %0" : : "r"(control | 1 << 24));
+#endif
+}
+
+void CheckProduct(int seed, const cpu::Isa& isa, const cpu::Pool& pool) {
+  Example example(seed);
+  cpu::RunProduct(example.WithThreads(1), *isa.routines, pool);
+  example.Verify();
+  const auto alone = example.Result();
+  cpu::RunProduct(example.WithThreads(2 + seed % kThreads), *isa.routines, pool);
+  Require(example.Result() == alone, "the bits depend on the number of threads");
+}
+
+void CheckRead(int seed, const cpu::Isa& isa, const cpu::Pool& pool) {
+  std::vector<uint32_t> words(seed * 997 % 200000);
+  std::iota(words.begin(), words.end(), seed);
+  Require(cpu::StreamingRead(words, *isa.routines, pool) ==
+              std::accumulate(words.begin(), words.end(), uint32_t{0}),
+          "the streaming read missed some words");
+}
+
+int CountFailures(int examples, const cpu::Isa& isa, const cpu::Pool& pool) {
+  std::atomic<int> next = 0;
+  std::atomic<int> failures = 0;
+  const auto call = [&] {
+    FlushSubnormals();
+    for (int seed = next++; seed < examples; seed = next++) {
+      try {
+        CheckProduct(seed, isa, pool);
+        CheckRead(seed, isa, pool);
+      } catch (const std::invalid_argument& error) {
+        ++failures;
+        std::cerr << "seed " + std::to_string(seed) + ": " + error.what() + "\n";
+      }
+    }
+  };
+  std::array<std::thread, kCallers> callers;
+  for (std::thread& caller : callers) caller = std::thread(call);
+  for (std::thread& caller : callers) caller.join();
+  return failures;
+}
+
+}  // namespace
+}  // namespace jax_gemv::check
+
+int main(int argc, char** argv) {
+  using namespace jax_gemv;
+  const int examples = argc > 1 ? std::stoi(argv[1]) : 1000;
+  check::ThreadPool threads;
+  const cpu::Pool pool{check::kThreads, [&](void (*task)()) { threads.Schedule(task); }};
+  bool passed = true;
+  for (const cpu::Isa& isa : cpu::Isas()) {
+    const int failures = check::CountFailures(examples, isa, pool);
+    std::cout << isa.name << ": " << failures << " of " << examples << " examples failed\n";
+    passed = passed && failures == 0;
+  }
+  return passed ? 0 : 1;
+}
