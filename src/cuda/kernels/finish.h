@@ -1,0 +1,115 @@
+// From a kernel's sums to the result: reductions, the rare slow sums, and alpha, beta and y.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/kernels/formats.h"
+#include "cuda/kernels/slice.h"
+#include "cuda/kernels/tile.h"
+
+namespace jax_gemv::cuda {
+
+// Adds up each of `sums` over the lanes whose indices differ only in the bits from `least` up to
+// `limit`, both powers of two. Every lane gets the totals.
+template <typename T, int kCount>
+__device__ void SumAcrossLanes(T (&sums)[kCount], int least, int limit) {
+#pragma unroll 1
+  for (int bit = least; bit < limit; bit *= 2) {
+#pragma unroll
+    for (T& sum : sums) sum += ShuffleXor(sum, bit);
+  }
+}
+
+// The sum over a run of the contraction, by one thread and one element at a time.
+template <Format kFormat, typename Total>
+__device__ Total PlainSum(const Problem& p, const Tile& tile, int v, int64_t output, Run run) {
+  Total total = 0;
+#pragma unroll 1
+  for (int i = 0; i < run.count && total == total; ++i) {
+    const int64_t row = p.transposed ? run[i] : output;
+    const int64_t column = p.transposed ? output : run[i];
+    auto weight = LoadElement<kFormat>(p.a, MatrixStart(p, tile) + row * p.row_stride + column);
+    if constexpr (IsQuantized(kFormat)) {
+      const int64_t group = ScalesStart(p, tile, row) + column / p.group_size;
+      const uint32_t offset = HasOffsets(kFormat) ? LoadBits(p.offsets, p.scale_type, group) : 0;
+      weight = fmaf(weight, Widen(LoadBits(p.scales, p.scale_type, group), p.scale_type),
+                    Widen(offset, p.scale_type));
+    }
+    const int64_t k = VectorStart(p, tile, v) + run[i];
+    if constexpr (Bits(kFormat) >= 32) {
+      total += Total{weight} * LoadElement<kFormat>(p.x, k);
+    } else {
+      total += Total{weight} * Widen(LoadBits(p.x, p.x_type, k), p.x_type);
+    }
+  }
+  return total;
+}
+
+// Splitting a value into terms, or adding offsets apart, can turn an infinity into NaN and a large
+// sum into infinity. It never hides either, so only such sums need a second look.
+template <Format kFormat>
+__device__ float Repair(float sum, const Problem& p, const Tile& tile, int v, int64_t output,
+                        Run run) {
+  if (IsFinite(sum)) return sum;
+  return static_cast<float>(PlainSum<kFormat, double>(p, tile, v, output, run));
+}
+
+// The part of a sum that a slice's chunks leave out.
+template <Format kFormat>
+__device__ Sum<kFormat> HeadAndTail(const Problem& p, const Tile& tile, int v, int64_t output,
+                                    const Slice& slice) {
+  if constexpr (IsQuantized(kFormat)) {
+    return 0;
+  } else {
+    return PlainSum<kFormat, Sum<kFormat>>(p, tile, v, output, slice.head) +
+           PlainSum<kFormat, Sum<kFormat>>(p, tile, v, output, slice.tail);
+  }
+}
+
+template <typename T>
+__device__ T LoadY(const Problem& p, int64_t i) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (p.y_type != Type::kF32) {
+      return Widen(LoadMutable(static_cast<const uint16_t*>(p.y) + i), p.y_type);
+    }
+  }
+  return LoadMutable(static_cast<const T*>(p.y) + i);
+}
+
+// Writes alpha · sum + beta · y. `vector` counts through all batches.
+template <typename T>
+__device__ void StoreResult(const Problem& p, int64_t vector, int64_t output, T sum) {
+  const int64_t i = vector * p.outputs + output;
+  if (p.alpha != nullptr) {
+    const T alpha = Load(static_cast<const T*>(p.alpha) + vector * p.scalar_stride);
+    const T beta = p.beta ? Load(static_cast<const T*>(p.beta) + vector * p.scalar_stride) : 0;
+    const T addend = beta == 0 ? 0 : beta * LoadY<T>(p, i);
+    sum = alpha == 0 ? addend : std::fma(alpha, sum, addend);
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (p.out_type != Type::kF32) {
+      Store(static_cast<uint16_t*>(p.out) + i, p.out_type == Type::kF16 ? ToF16(sum) : ToBf16(sum));
+      return;
+    }
+  }
+  Store(static_cast<T*>(p.out) + i, sum);
+}
+
+// Hands in a tile's sum for one output of its vector `v`: as the result, or as one of its parts.
+template <typename T>
+__device__ void Finish(const Job& job, const Tile& tile, int v, int64_t output, T sum) {
+  const Problem& p = job.problem;
+  const int64_t vector = tile.batch * p.vectors + tile.vector + v;
+  if (job.parts == 1) {
+    StoreResult(p, vector, output, sum);
+  } else {
+    const int part = p.transposed ? tile.split * job.phases + tile.phase : tile.split;
+    Store(
+        static_cast<T*>(job.partials) + (part * p.batch * p.vectors + vector) * p.outputs + output,
+        sum);
+  }
+}
+
+}  // namespace jax_gemv::cuda

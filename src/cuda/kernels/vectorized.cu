@@ -1,0 +1,184 @@
+// `vectorized`: a team of 1 to 256 lanes walks along four rows at once, in 16-byte chunks.
+//
+// Neighbouring lanes read neighbouring chunks, so every load is coalesced. A lane issues the loads
+// of all its rows before it uses one, which keeps 64 KiB in flight on an SM, and loads and widens
+// each piece of `x` once for all of them. Teams run on through the batch, so short rows and small
+// matrices fill their blocks too.
+#include "cuda/kernels/finish.h"
+
+namespace jax_gemv::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <Format kFormat, Format kX, int kVectors>
+struct Team {
+  using T = Sum<kFormat>;
+  static constexpr int kCount = kPerChunk<kFormat>;
+  // Several vectors need twice the registers, so half as many threads load twice as much.
+  static constexpr int kBlocksPerSm = kVectors == 1 ? 4 : 2;
+  static constexpr int kRows = kVectors * sizeof(T) > 32 ? 2 : 4;
+  static constexpr int kChunksPerRow = 16 / kBlocksPerSm / kRows;
+  static constexpr int kSums = kVectors * kRows;
+
+  // Rows and vectors past the end repeat the last one, which spares the loop their tests.
+  const Chunk* rows[kRows];
+  const char* x[kVectors];
+  T sums[kSums] = {};
+
+  template <bool kAligned>
+  __device__ void LoadX(T (&values)[kCount], int v, int chunk) const {
+    constexpr int kChunks = kCount / kPerChunk<kX>;
+    if constexpr (kAligned) {
+      Chunk pieces[kChunks];
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) {
+        pieces[i] = Load(reinterpret_cast<const Chunk*>(x[v]) + int64_t{chunk} * kChunks + i);
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        values[i] = Element<kX>(pieces[i / kPerChunk<kX>], i % kPerChunk<kX>);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        values[i] = LoadElement<kX>(x[v], int64_t{chunk} * kCount + i);
+      }
+    }
+  }
+
+  template <bool kAligned>
+  __device__ void Multiply(const Chunk (&weights)[kRows], int chunk) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      T values[kCount];
+      LoadX<kAligned>(values, v, chunk);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          sums[v * kRows + r] += Element<kFormat>(weights[r], i) * values[i];
+        }
+      }
+    }
+  }
+
+  template <bool kAligned>
+  __device__ void AddBody(int chunks, int lane, int lanes) {
+#pragma unroll 1
+    for (int first = lane; first < chunks; first += kChunksPerRow * lanes) {
+      Chunk weights[kChunksPerRow][kRows];
+#pragma unroll
+      for (int i = 0; i < kChunksPerRow; ++i) {
+        const int chunk = Min(first + i * lanes, chunks - 1);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) weights[i][r] = LoadOnce(rows[r] + chunk);
+      }
+#pragma unroll
+      for (int i = 0; i < kChunksPerRow; ++i) {
+        if (first + i * lanes < chunks) Multiply<kAligned>(weights[i], first + i * lanes);
+      }
+    }
+  }
+
+  // The lanes take one weight each of the head and the tail.
+  __device__ void AddEdges(const Slice& slice, int lane, int lanes) {
+#pragma unroll 1
+    for (int i = lane; i < slice.head.count + slice.tail.count; i += lanes) {
+      const int64_t k = i < slice.head.count ? slice.head[i] : slice.tail[i - slice.head.count];
+#pragma unroll
+      for (int j = 0; j < kSums; ++j) {
+        sums[j] += LoadElement<kFormat>(rows[j % kRows], k - slice.body.first) *
+                   LoadElement<kX>(x[j / kRows], k - slice.body.first);
+      }
+    }
+  }
+
+  __device__ void Add(const Problem& p, const Tile& tile, const Slice& slice, int lane, int lanes) {
+    int misalignment = 0;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      rows[r] = slice.chunks + Min(r, slice.outputs.count - 1) * slice.pitch;
+    }
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const int64_t start = VectorStart(p, tile, Min(v, tile.vectors - 1)) + slice.body.first;
+      x[v] = static_cast<const char*>(p.x) + start * (Bits(kX) / 8);
+      misalignment |= Misalignment(x[v]);
+    }
+    AddEdges(slice, lane, lanes);
+    if (misalignment == 0) {
+      AddBody<true>(slice.body.count / kCount, lane, lanes);
+    } else {
+      AddBody<false>(slice.body.count / kCount, lane, lanes);
+    }
+  }
+};
+
+template <Format kFormat, Format kX, int kVectors>
+__global__ void __launch_bounds__(kThreads, Team<kFormat, kX, kVectors>::kBlocksPerSm)
+    VectorizedKernel(Job job, int lanes) {
+  using Ours = Team<kFormat, kX, kVectors>;
+  using T = Sum<kFormat>;
+  int64_t index = GridThread();
+  const auto lane = static_cast<int>(TakeDigit(index, lanes));
+  const Tile tile = Locate(job, Min(index, job.tiles - 1), kVectors);
+  const Slice slice = SliceOf<kFormat, false>(job, tile, Ours::kRows);
+  const int rows = index < job.tiles ? slice.outputs.count : 0;
+
+  Ours team;
+  if (rows > 0) team.Add(job.problem, tile, slice, lane, lanes);
+
+  // Each warp of a team leaves its sums in shared memory, and the lanes finish one output each.
+  const int width = Min(lanes, kWarp);
+  SumAcrossLanes(team.sums, 1, width);
+  const int slot = static_cast<int>(threadIdx.x) / width;
+  if (lane % kWarp == 0) {
+#pragma unroll
+    for (int j = 0; j < Ours::kSums; ++j) Shared<T>(slot * Ours::kSums + j) = team.sums[j];
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int j = lane; j < tile.vectors * Ours::kRows; j += lanes) {
+    if (j % Ours::kRows >= rows) continue;
+    T sum = 0;
+#pragma unroll 1
+    for (int warp = 0; warp * kWarp < lanes; ++warp) {
+      sum += Shared<T>((slot - lane / kWarp + warp) * Ours::kSums + j);
+    }
+    Finish(job, tile, j / Ours::kRows, slice.outputs[j % Ours::kRows], sum);
+  }
+}
+
+template <Format kFormat, Format kX, int kVectors>
+void RunInstance(const Call& call, Stream stream, int lanes, int splits) {
+  using Ours = Team<kFormat, kX, kVectors>;
+  const Job job = MakeJob(call, {.outputs = Ours::kRows,
+                                 .vectors = kVectors,
+                                 .splits = splits,
+                                 .step = lanes * Ours::kCount,
+                                 .chunked = true});
+  const int slots = kThreads / Min(lanes, kWarp);
+  const Grid grid(CeilDiv(job.tiles, kThreads / lanes), kThreads, slots * sizeof(Ours::sums));
+  Launch<VectorizedKernel<kFormat, kX, kVectors>>(grid, stream, job, lanes);
+  CombineParts(job, stream);
+}
+
+}  // namespace
+
+void RunVectorized(const Call& call, Stream stream) {
+  Parameters parameters(call, 3);
+  const int vectors = parameters.TakePowerOfTwo("vectors", 8);
+  const int lanes = parameters.TakePowerOfTwo("lanes", kThreads);
+  const int splits = parameters.TakeSplits();
+  Require(!call.problem.transposed, "kernel 'vectorized' contracts along the rows only");
+  SelectFloats(call.problem, [&](auto format, auto x_format) {
+    constexpr Format kFormat = format.value;
+    constexpr Format kX = x_format.value;
+    Select<1, 4, Bits(kFormat) >= 32 ? 8 : 4>(
+        vectors, "kernel 'vectorized' takes 1 or 4 vectors a pass, or 8 in f32 and f64",
+        [&](auto count) { RunInstance<kFormat, kX, count.value>(call, stream, lanes, splits); });
+  });
+}
+
+}  // namespace jax_gemv::cuda

@@ -1,0 +1,89 @@
+// Checks the plan that Python chose, and turns it into a kernel's arguments and grid.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "common/call.h"
+#include "common/problem.h"
+
+namespace jax_gemv::cuda {
+
+using Stream = void*;
+
+template <typename T>
+JAX_GEMV_SHARED constexpr T Min(T a, std::type_identity_t<T> b) {
+  return a < b ? a : b;
+}
+
+template <typename T>
+JAX_GEMV_SHARED constexpr T CeilDiv(T a, std::type_identity_t<T> b) {
+  return (a + b - 1) / b;
+}
+
+template <typename T>
+JAX_GEMV_SHARED constexpr T RoundUp(T a, std::type_identity_t<T> b) {
+  return CeilDiv(a, b) * b;
+}
+
+// Hands out a call's launch parameters in order, each checked against its range.
+class Parameters {
+ public:
+  Parameters(const Call& call, size_t count);
+
+  int Take(const char* name, int least, int most);
+  int TakePowerOfTwo(const char* name, int most);
+  int TakeSplits();
+
+ private:
+  const Call& call_;
+  size_t next_ = 0;
+};
+
+// How a kernel cuts up a problem. A tile is a few outputs of a few vectors, over one share of the
+// contraction.
+struct Tiling {
+  int outputs;
+  int vectors;
+  int splits;    // The number of shares.
+  int step;      // A share's length is a multiple of this.
+  bool chunked;  // Whether the weights are read as aligned chunks (slice.h).
+};
+
+// The first argument of every kernel.
+struct Job {
+  Problem problem;
+  int64_t tiles;
+  int64_t output_tiles;  // In one phase.
+  int64_t vector_tiles;
+  int phases;  // Rows that are this many apart are aligned alike. 1 unless the tiling is chunked.
+  int splits;
+  int share;       // The length of a split's share of the contraction.
+  int parts;       // The partial sums of each output.
+  void* partials;  // [parts, batch, vectors, outputs] in the call's scratch, unless `parts` is 1.
+};
+
+Job MakeJob(const Call& call, const Tiling& tiling);
+
+// Grids have one dimension, since only the first goes beyond 65535.
+struct Grid {
+  Grid(int64_t blocks, int threads, int64_t shared_bytes = 0);
+
+  int blocks;
+  int threads;
+  int shared_bytes;
+};
+
+// Adds up the job's partial sums into its result, if it has any. Every launcher ends with this.
+void CombineParts(const Job& job, Stream stream);
+
+// Calls `visit` with whichever of `kValues` equals `value`, as a compile-time constant.
+template <auto... kValues, typename T, typename Visit>
+void Select(T value, const char* problem, Visit visit) {
+  const bool found = (... || (value == kValues &&
+                              (visit(std::integral_constant<decltype(kValues), kValues>{}), true)));
+  Require(found, problem);
+}
+
+}  // namespace jax_gemv::cuda
