@@ -1,0 +1,95 @@
+"""The same product in plain JAX: the `xla` kernel, and the source of the weights' gradients."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from . import _codes
+from ._form import STACK, Form, Operands, align, counting, only, product_dtype, without
+from ._formats import FORMATS
+from ._precision import is_algorithm
+
+
+def clamp_index(index: jax.Array, size: int) -> jax.Array:
+    """A negative index wraps once, and is then clamped, as in the kernels."""
+    return jnp.clip(jnp.where(index < 0, index + size, index), 0, size - 1)
+
+
+def _pick(stack: jax.Array, axes: str, index: jax.Array, index_axes: str) -> tuple[jax.Array, str]:
+    shared = only(axes, index_axes)
+    rest = without(axes, shared + STACK)
+    stack = align(stack, axes, shared + STACK + rest)
+    key = [counting(stack.shape[i], axis, index_axes) for i, axis in enumerate(shared)]
+    return stack[(*key, clamp_index(index, stack.shape[len(shared)]))], index_axes + rest
+
+
+def _matrix(operands: Operands, form: Form) -> tuple[jax.Array, str]:
+    """The dense matrix that the product reads, and its axes."""
+    a, scales, offsets, axes = operands.a, operands.scales, operands.offsets, form.axes.a
+    if operands.index is not None:
+        picked = [
+            (None, "") if leaf is None else _pick(leaf, axes, operands.index, form.axes.index)
+            for leaf in (a, scales, offsets)
+        ]
+        (a, axes), (scales, _), (offsets, _) = picked
+    if form.format is not None:
+        dtype = jnp.finfo(product_dtype(operands, form)).dtype
+        a = _codes.dequantize(a, scales, offsets, FORMATS[form.format], dtype)
+    sizes = form.sizes(operands)
+    return a[tuple(slice(sizes[axis]) for axis in axes)], axes
+
+
+def _dot(a: jax.Array, axes: str, x: jax.Array, form: Form, dtype: Any) -> jax.Array:
+    batch = only(only(axes, form.axes.x), form.out_axes)
+    summed = without(axes, form.out_axes)
+    dot_axes = batch + without(axes, form.axes.x) + without(form.axes.x, axes)
+    numbers = tuple(
+        ([axes.index(axis) for axis in group], [form.axes.x.index(axis) for axis in group])
+        for group in (summed, batch)
+    )
+    sharding = form.out_sharding
+    if sharding is not None:
+        spec = dict(zip(form.out_axes, sharding.spec.partitions, strict=True))
+        sharding = sharding.update(spec=sharding.spec.update(partitions=map(spec.get, dot_axes)))
+    if a.dtype != x.dtype:
+        a, x = a.astype(dtype), x.astype(dtype)
+    out = lax.dot_general(
+        a,
+        x,
+        numbers,  # type: ignore[arg-type]
+        precision=lax.Precision.HIGHEST if form.precision is None else form.precision,
+        preferred_element_type=form.out_dtype if is_algorithm(form.precision) else dtype,
+        out_sharding=sharding,
+    )
+    return align(out, dot_axes, form.out_axes).astype(dtype)
+
+
+def _multiply_sum(a: jax.Array, axes: str, x: jax.Array, form: Form, dtype: Any) -> jax.Array:
+    # The matrix keeps its order of axes, so that XLA fuses its reading instead of transposing it.
+    every = without(form.axes.x, axes) + axes
+    terms = align(a, axes, every).astype(dtype) * align(x, form.axes.x, every).astype(dtype)
+    summed = tuple(every.index(axis) for axis in without(every, form.out_axes))
+    return align(terms.sum(summed), only(every, form.out_axes), form.out_axes)
+
+
+def finish(total: jax.Array, operands: Operands, form: Form) -> jax.Array:
+    """`alpha * total + beta * y`, rounded once. A zero scalar hides what it multiplies."""
+
+    def scaled(name: str, value: jax.Array) -> jax.Array:
+        scalar = align(getattr(operands, name), getattr(form.axes, name), form.out_axes)
+        return jnp.where(scalar == 0, jnp.zeros((), total.dtype), scalar * value)
+
+    if operands.alpha is not None and 0 not in operands.x.shape:
+        total = scaled("alpha", total)
+    if operands.y is not None:
+        y = align(operands.y, form.axes.y, form.out_axes)
+        total = total + scaled("beta", y.astype(total.dtype))
+    return total.astype(form.out_dtype)
+
+
+def reference(operands: Operands, form: Form, *, multiply_sum: bool = False) -> jax.Array:
+    contract = _multiply_sum if multiply_sum else _dot
+    total = contract(*_matrix(operands, form), operands.x, form, product_dtype(operands, form))
+    return finish(total, operands, form)
