@@ -15,7 +15,7 @@ inline constexpr int kCacheLine = 64;
 
 // The largest block. jax_gemv/_kernels/cpu.py plans within the same limits.
 inline constexpr int64_t kMaxVectors = 16;
-inline constexpr int64_t kMaxSums = 16384;  // Vectors times outputs.
+inline constexpr int64_t kMaxSums = 32768;  // Vectors times outputs.
 
 struct Range {
   int64_t first;
@@ -48,16 +48,17 @@ constexpr int64_t SumStride(int64_t outputs) { return RoundUp(outputs, kBlock) +
 struct Workspace {
   static constexpr int64_t kVectorBytes = 128 << 10;
   static constexpr int64_t kSumBytes = (kMaxSums + kMaxVectors * SumStride(1)) * sizeof(double);
-  static constexpr int64_t kScales = 8192;
-  static constexpr int64_t kOffsets = kScales + kBlock;  // From a scale to its offset.
+  static constexpr int64_t kGroups = kVectorBytes / sizeof(float) / kBlock;  // The most in a row.
+  static constexpr int64_t kOffsets = kGroups + kBlock;  // From a scale to its offset.
+  static constexpr int64_t kBands = 8;
 
   // The part of x that `vectors` holds, as an offset into x, or -1.
   int64_t prepared = -1;
   alignas(kCacheLine) std::byte vectors[kVectorBytes + kMaxVectors * kCacheLine];
   alignas(kCacheLine) std::byte sums[kSumBytes];
   alignas(kCacheLine) std::byte run_sums[kSumBytes];
-  alignas(kCacheLine) float scales[2 * kOffsets];
-  int32_t groups[kVectorBytes / sizeof(float) / kBlock];
+  alignas(kCacheLine) float scales[kBands][2 * kOffsets];
+  int32_t groups[kGroups];
 };
 
 }  // namespace jax_gemv::cpu

@@ -157,7 +157,7 @@ std::array<int64_t, kKernels.size()> LaunchCounts() {
 
 uint32_t StreamingRead(std::span<const uint32_t> words, const Routines& routines,
                        const Pool& pool) {
-  constexpr int64_t kWordsPerTask = 1 << 16;
+  constexpr int64_t kWordsPerTask = 1 << 18;
   const Range all{0, std::ssize(words)};
   std::atomic<uint32_t> total = 0;
   RunTasks(pool, pool.threads, CeilDiv(all.size, kWordsPerTask), [&](Tasks& tasks) {

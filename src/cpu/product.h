@@ -24,7 +24,7 @@ inline constexpr std::array kKernels{
 };
 
 // The launch is `threads, vectors, outputs, depth`: the most threads to use, and a block's size.
-// Each sum's order of additions follows from the block's size alone, so the threads can't change
+// A sum's order of additions follows from `vectors` and `depth` alone; the other two can't change
 // a bit. Throws std::invalid_argument if the call doesn't fit the kernel.
 void RunProduct(const Call& call, const Routines& routines, const Pool& pool);
 

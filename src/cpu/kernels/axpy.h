@@ -1,9 +1,8 @@
 // cpu_axpy: the contraction runs down the columns.
 //
-// A thread sweeps from left to right over a panel of a few rows, so that memory is read in long
-// runs, and prefetches the next panel as it goes. For each strip of columns it sums the panel's
-// rows in registers, for up to 4 vectors at once, and adds that to the sums in the cache. The sums
-// stay in the decoder's order until the end.
+// A thread walks down a few bands of rows side by side. Each pass takes one row of every band from
+// left to right: it sums a strip of columns in registers, for up to 4 vectors at once, and adds
+// that to the sums in the cache. Those stay in the decoder's order until the end.
 #pragma once
 
 #include "cpu/kernels/decoders.h"
@@ -11,20 +10,20 @@
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
-// Sums grow in three levels (panel, run, block), which keeps the rounding error of each small.
-inline constexpr int64_t kAxpyRun = 512;
+inline constexpr int64_t kAxpyBands = 6;
+// Sums grow in three levels (pass, run, block), which keeps the rounding error of each small.
+inline constexpr int64_t kPassesPerRun = 64;
 
-// One block of columns in a panel's rows.
+// One block of columns in a pass's rows.
 struct Column {
   const std::byte* weights;
   int64_t rows;
-  int64_t row_bytes;
-  const float* scales;
-  int64_t scales_per_row;
-  int64_t ahead;  // From a weight to the one to prefetch, in bytes.
+  int64_t band_bytes;
+  const float* scales;  // The first row's, in `Workspace::scales`.
+  int64_t ahead;        // From a weight to the one to prefetch, in bytes.
 };
 
-// `x` is [V, kAxpyRun]. Only the first `vectors` of them have sums.
+// `x` is [V, kAxpyBands, kPassesPerRun]. Only the first `vectors` of them have sums.
 template <Format F, int V, typename T = Sum<F>>
 JAX_GEMV_INLINE void AddColumn(const Column& column, const T* x, int64_t vectors, T* sums,
                                int64_t sum_stride) {
@@ -33,8 +32,8 @@ JAX_GEMV_INLINE void AddColumn(const Column& column, const T* x, int64_t vectors
   for (int64_t first = 0; first < kParts<F>; first += kStrip) {
     Vec<T> strip[V][kStrip] = {};
     for (int64_t row = 0; row < column.rows; ++row) {
-      const std::byte* weights = column.weights + row * column.row_bytes;
-      const float* scale = column.scales + row * column.scales_per_row;
+      const std::byte* weights = column.weights + row * column.band_bytes;
+      const float* scale = column.scales + row * kBandScales;
       Vec<T> w[kStrip];
       JAX_GEMV_UNROLL
       for (int64_t i = 0; i < kStrip; ++i) {
@@ -44,7 +43,7 @@ JAX_GEMV_INLINE void AddColumn(const Column& column, const T* x, int64_t vectors
       }
       JAX_GEMV_UNROLL
       for (int v = 0; v < V; ++v) {
-        const Vec<T> element = Splat(x[v * kAxpyRun + row]);
+        const Vec<T> element = Splat(x[(v * kAxpyBands + row) * kPassesPerRun]);
         JAX_GEMV_UNROLL
         for (int64_t i = 0; i < kStrip; ++i) strip[v][i] = Fma(w[i], element, strip[v][i]);
       }
@@ -60,51 +59,53 @@ JAX_GEMV_INLINE void AddColumn(const Column& column, const T* x, int64_t vectors
   }
 }
 
-inline const int64_t kPanelRows = getenv("PR") ? atoi(getenv("PR")) : 8;
-inline constexpr int64_t kMaxPanelRows = 64;
-
-// Adds the products over up to `kAxpyRun` rows to `sums`.
+// Adds one run's products to `sums`.
 template <Format F, int V, typename T = Sum<F>>
-[[gnu::noinline]] void AddRun(const Problem& p, const Block& block, Range run, T* sums,
-                              Workspace& workspace) {
+[[gnu::noinline]] void AddRun(const Problem& p, const Block& block, const Bands& bands, Range run,
+                              T* sums, Workspace& workspace) {
   const Matrix matrix(p, block.batch);
   const Scales scales(p, block.batch, block.outputs);
   const int64_t vectors = block.vectors.size;
   const int64_t sum_stride = SumStride(block.outputs.size);
   const int64_t blocks = CeilDiv(block.outputs.size, kBlock);
-  const int64_t panel_rows =
-      std::clamp(kPrefetchBytes / (blocks * kBlockBytes<F>), kPanelRows, kMaxPanelRows);
+  const int64_t ahead = matrix.Ahead(block.outputs.size);
 
-  T* x = reinterpret_cast<T*>(workspace.vectors);
+  auto* x = reinterpret_cast<T(*)[kAxpyBands][kPassesPerRun]>(workspace.vectors);
   for (int64_t v = 0; v < RoundUp(vectors, V); ++v) {
     const int64_t vector = block.vectors.first + std::min(v, vectors - 1);
-    Widen(p.x, p.x_type, {VectorOffset(p, block.batch, vector, run.first), run.size},
-          x + v * kAxpyRun);
+    for (int64_t band = 0; band < kAxpyBands; ++band) {
+      const Range rows = bands.Part(band, run);
+      if (rows.size <= 0) break;
+      Widen(p.x, p.x_type, {VectorOffset(p, block.batch, vector, rows.first), rows.size},
+            x[v][band]);
+    }
   }
 
-  for (int64_t first = 0; first < run.size; first += panel_rows) {
-    const Range panel = run.Part(first, panel_rows);
-    scales.Load(panel, workspace);
-    for (int64_t i = 0; i < blocks; ++i) {
-      Column column{matrix.At(panel.first, block.outputs.first) + i * kBlockBytes<F>,
-                    panel.size,
-                    matrix.row_bytes(),
-                    workspace.scales + (IsQuantized(F) ? workspace.groups[i] : 0),
-                    scales.per_row(),
-                    panel_rows * matrix.row_bytes()};
-      // Columns past the last output land in the sums' padding, but must be readable.
-      std::byte copy[kMaxPanelRows][kBlockBytes<F>];
-      if (!IsQuantized(F) && matrix.end() - (column.weights + (panel.size - 1) * column.row_bytes) <
-                                 kBlockBytes<F>) [[unlikely]] {
-        for (int64_t row = 0; row < panel.size; ++row) {
-          CopyUpTo(matrix.end(), column.weights + row * column.row_bytes, copy[row]);
+  const int64_t panel_height = scales.PanelHeight(bands);
+  for (int64_t first = 0; first < run.size; first += panel_height) {
+    const Range panel = run.Part(first, panel_height);
+    if (IsQuantized(F)) scales.Load(bands, kAxpyBands, panel, workspace);
+    for (int64_t pass = panel.first; pass < panel.end(); ++pass) {
+      const int64_t rows = CeilDiv(block.depth.size - pass, bands.height);
+      const std::byte* weights = matrix.At(block.depth.first + pass, block.outputs.first);
+      const float* pass_scales = workspace.scales[0] + (pass - panel.first) * scales.per_row();
+      for (int64_t i = 0; i < blocks; ++i) {
+        Column column{weights + i * kBlockBytes<F>, rows, bands.height * matrix.row_bytes(),
+                      pass_scales + (IsQuantized(F) ? workspace.groups[i] : 0), ahead};
+        // Columns past the last output land in the sums' padding, but must be readable.
+        std::byte copy[kAxpyBands][kBlockBytes<F>];
+        if (!IsQuantized(F) && matrix.end() - (column.weights + (rows - 1) * column.band_bytes) <
+                                   kBlockBytes<F>) [[unlikely]] {
+          for (int64_t row = 0; row < rows; ++row) {
+            CopyUpTo(matrix.end(), column.weights + row * column.band_bytes, copy[row]);
+          }
+          column.weights = copy[0];
+          column.band_bytes = kBlockBytes<F>;
         }
-        column.weights = copy[0];
-        column.row_bytes = kBlockBytes<F>;
-      }
-      for (int64_t v = 0; v < vectors; v += V) {
-        AddColumn<F, V>(column, x + v * kAxpyRun + first, vectors - v,
-                        sums + v * sum_stride + i * kBlock, sum_stride);
+        for (int64_t v = 0; v < vectors; v += V) {
+          AddColumn<F, V>(column, &x[v][0][pass - run.first], vectors - v,
+                          sums + v * sum_stride + i * kBlock, sum_stride);
+        }
       }
     }
   }
@@ -116,13 +117,18 @@ void Axpy(const Problem& p, const Block& block, Workspace& workspace) {
   T* sums = static_cast<T*>(block.sums);
   const int64_t sum_stride = SumStride(block.outputs.size);
   const int64_t count = block.vectors.size * sum_stride;
-  Scales(p, block.batch, block.outputs).ListGroups(workspace.groups);
+  const Bands bands(block.depth, kAxpyBands);
+  Matrix(p, block.batch).Start(bands, block.outputs.first);
+  const Scales scales(p, block.batch, block.outputs);
+  scales.Start(bands);
+  scales.ListGroups(workspace.groups);
 
-  for (int64_t first = 0; first < block.depth.size; first += kAxpyRun) {
+  for (int64_t first = 0; first < bands.height; first += kPassesPerRun) {
+    const Range run = Range{0, bands.height}.Part(first, kPassesPerRun);
     T* run_sums = first == 0 ? sums : reinterpret_cast<T*>(workspace.run_sums);
     std::memset(run_sums, 0, count * sizeof(T));
     WithTileVectors(block.vectors.size, [&](auto vectors) {
-      AddRun<F, vectors()>(p, block, block.depth.Part(first, kAxpyRun), run_sums, workspace);
+      AddRun<F, vectors()>(p, block, bands, run, run_sums, workspace);
     });
     if (first == 0) continue;
     for (int64_t i = 0; i < count; i += kLanes<T>) AddTo(sums + i, Load<Vec<T>>(run_sums + i));

@@ -46,6 +46,7 @@ template <typename T>
   const int64_t size = Bytes(type);
   const std::byte* from = static_cast<const std::byte*>(array) + elements.first * size;
   int64_t i = 0;
+  JAX_GEMV_PRAGMA(GCC unroll 4)
   for (; i + kLanes<T> <= elements.size; i += kLanes<T>) {
     Store(to + i, LoadWide<T>(from + i * size, type));
   }

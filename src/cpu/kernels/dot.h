@@ -1,10 +1,9 @@
 // cpu_dot: the contraction runs along the rows.
 //
 // A thread widens its part of x once, into the order in which the decoder gives the weights. It
-// then walks down the rows a tile at a time: up to 4 rows by up to 4 vectors, with each sum in its
-// own register, so that a decoded weight serves every vector and an element of x every row. While
-// it reads a tile it prefetches a later one, since the processor's own prefetcher stops at each
-// page and loses track of short rows.
+// then walks down a few bands of rows side by side. A tile is one row of each band by up to 4
+// vectors, with every sum in its own register, so that a decoded weight serves each vector and an
+// element of x each row.
 #pragma once
 
 #include "cpu/kernels/decoders.h"
@@ -12,17 +11,12 @@
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
-// How many scales to widen at a time. Measured: enough to repay the call, and few enough that the
-// weights' prefetches keep coming.
-inline constexpr int64_t kScalesPerPanel = 256;
-
 // A tile's rows, from the first column of a segment on.
 template <int kRows>
 struct Rows {
   const std::byte* weights[kRows];
   const std::byte* last_step[kRows];  // Where to read it, if it is partial.
-  const float* scales;                // Those of the first row.
-  int64_t scales_per_row;
+  const float* scales;                // The first row's, in `Workspace::scales`.
   const int32_t* groups;
   int64_t ahead;  // From a weight to the one to prefetch, in bytes.
 };
@@ -34,7 +28,8 @@ struct FloatMethod {
   using T = Sum<F>;
   static constexpr Format kFormat = F;
   static constexpr int kVectors = V;
-  static constexpr int kRows = V * 4 + 4 <= kRegisters ? 4 : 3;
+  // As many as leave a register for each sum, for a part of each row, and for the decoder's needs.
+  static constexpr int kRows = std::min(4, (kRegisters - (Bits(F) == 4 ? 4 : 1)) / (V + 1));
   static constexpr int64_t kStep = kBlock;
   // A lane's rounding error grows with the number of its terms, so it gets 128 and starts afresh.
   static constexpr int64_t kRun = 128 * kLanes<T>;
@@ -61,7 +56,7 @@ struct FloatMethod {
       Vec<T> w[kRows];
       JAX_GEMV_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const float* scale = scales + r * rows.scales_per_row;
+        const float* scale = scales + r * kBandScales;
         w[r] = Weights<F>(weights[r], part, scale);
         if (kPartial) w[r] = Columns<F>(part) < T(columns) ? w[r] : Vec<T>{};
       }
@@ -74,11 +69,40 @@ struct FloatMethod {
   }
 };
 
+// For one vector it is cheaper to scale a block's sum than each of its weights.
+template <Format F>
+struct LateScaleMethod : FloatMethod<F, 1> {
+  using Base = FloatMethod<F, 1>;
+
+  template <bool kPartial>
+  JAX_GEMV_INLINE static void Add(const std::byte* const (&weights)[4], const Rows<4>& rows,
+                                  const typename Base::Step* const (&x)[1], int64_t step,
+                                  int64_t columns, Floats (&sums)[1][4]) {
+    Floats unscaled[4];
+    JAX_GEMV_UNROLL
+    for (int64_t part = 0; part < kParts<F>; ++part) {
+      const Floats elements = x[0][step].parts[part];
+      JAX_GEMV_UNROLL
+      for (int r = 0; r < 4; ++r) {
+        Floats codes = Decode<F>(weights[r], part);
+        if (kPartial) codes = Columns<F>(part) < float(columns) ? codes : Floats{};
+        unscaled[r] = part == 0 ? codes * elements : Fma(codes, elements, unscaled[r]);
+      }
+    }
+    const float* scales = rows.scales + rows.groups[step];
+    JAX_GEMV_UNROLL
+    for (int r = 0; r < 4; ++r) {
+      sums[0][r] = Fma(unscaled[r], Splat(scales[r * kBandScales]), sums[0][r]);
+    }
+  }
+};
+
 // Adds one tile's products over some columns to the sums of its first `vectors` vectors.
 template <typename Method, typename T = typename Method::T>
 JAX_GEMV_INLINE void AddTile(const Rows<Method::kRows>& rows,
                              const typename Method::Step* const (&x)[Method::kVectors],
-                             Range columns, int64_t vectors, T* sums, int64_t sum_stride) {
+                             Range columns, int64_t vectors, T* sums, int64_t sum_stride,
+                             int64_t height) {
   constexpr int64_t kStepBytes = Method::kStep * Bits(Method::kFormat) / 8;
   Vec<T> lanes[Method::kVectors][4] = {};
   const std::byte* weights[Method::kRows];
@@ -102,7 +126,11 @@ JAX_GEMV_INLINE void AddTile(const Rows<Method::kRows>& rows,
   }
   JAX_GEMV_UNROLL
   for (int v = 0; v < Method::kVectors; ++v) {
-    if (v < vectors) AddLanesTo<T>(sums + v * sum_stride, lanes[v]);
+    if (v >= vectors) break;
+    T totals[4];
+    SumLanes<T>(lanes[v], totals);
+    JAX_GEMV_UNROLL
+    for (int r = 0; r < Method::kRows; ++r) sums[v * sum_stride + r * height] += totals[r];
   }
 }
 
@@ -117,6 +145,10 @@ template <typename Method>
   const Matrix matrix(p, block.batch);
   const Scales scales(p, block.batch, segment);
   const int64_t vectors = block.vectors.size;
+
+  const Bands bands(block.outputs, kRows);
+  matrix.Start(bands, segment.first);
+  scales.Start(bands);
 
   // The extra line keeps the vectors out of each other's cache sets.
   const int64_t steps = CeilDiv(segment.size, Method::kStep);
@@ -133,38 +165,36 @@ template <typename Method>
   }
 
   Rows<kRows> rows;
-  rows.scales_per_row = scales.per_row();
   rows.groups = workspace.groups;
-  rows.ahead = CeilDiv(kPrefetchBytes, kRows * steps * kStepBytes) * kRows * matrix.row_bytes();
+  rows.ahead = matrix.Ahead(segment.size);
   std::byte copies[kRows][kStepBytes];
   const int64_t sum_stride = SumStride(block.outputs.size);
-  const int64_t panel_rows = IsQuantized(Method::kFormat)
-                                 ? RoundUp(CeilDiv(kScalesPerPanel, scales.per_row()), kRows)
-                                 : block.outputs.size;
+  const int64_t panel_height = scales.PanelHeight(bands);
 
-  for (int64_t first = 0; first < block.outputs.size; first += panel_rows) {
-    const Range panel = block.outputs.Part(first, panel_rows);
-    scales.Load(panel, workspace);
-    for (int64_t row = 0; row < panel.size; row += kRows) {
-      // A tile that overhangs the block repeats the last row; those sums land in the padding.
+  for (int64_t first = 0; first < bands.height; first += panel_height) {
+    const Range panel = Range{0, bands.height}.Part(first, panel_height);
+    if (IsQuantized(Method::kFormat)) scales.Load(bands, kRows, panel, workspace);
+    for (int64_t row = panel.first; row < panel.end(); ++row) {
+      // A band that falls short repeats the block's last row; those sums land in the padding.
       JAX_GEMV_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        rows.weights[r] =
-            matrix.At(std::min(panel.first + row + r, panel.end() - 1), segment.first);
+        const int64_t output = block.outputs.first + r * bands.height + row;
+        rows.weights[r] = matrix.At(std::min(output, block.outputs.end() - 1), segment.first);
         rows.last_step[r] = rows.weights[r] + (steps - 1) * kStepBytes;
         if (matrix.end() - rows.last_step[r] < kStepBytes) {
           CopyUpTo(matrix.end(), rows.last_step[r], copies[r]);
           rows.last_step[r] = copies[r];
         }
       }
-      rows.scales = workspace.scales + row * scales.per_row();
+      rows.scales = workspace.scales[0] + (row - first) * scales.per_row();
       for (int64_t column = 0; column < segment.size; column += Method::kRun) {
         for (int64_t v = 0; v < vectors; v += Method::kVectors) {
           const Step* x[Method::kVectors];
           JAX_GEMV_UNROLL
           for (int i = 0; i < Method::kVectors; ++i) x[i] = prepared(v + i);
           AddTile<Method>(rows, x, Range{0, segment.size}.Part(column, Method::kRun), vectors - v,
-                          static_cast<T*>(block.sums) + v * sum_stride + first + row, sum_stride);
+                          static_cast<T*>(block.sums) + v * sum_stride + row, sum_stride,
+                          bands.height);
         }
       }
     }
@@ -183,10 +213,27 @@ void SumRows(const Problem& p, const Block& block, Workspace& workspace) {
   }
 }
 
-template <Format F>
-void FloatDot(const Problem& p, const Block& block, Workspace& workspace) {
-  WithTileVectors(block.vectors.size,
-                  [&](auto vectors) { SumRows<FloatMethod<F, vectors()>>(p, block, workspace); });
+// A method that regroups the arithmetic is right wherever its sum is finite. The other sums are
+// computed again weight by weight, so that NaN and infinity go exactly where they should.
+template <typename Method>
+void SumRowsOrRetry(const Problem& p, const Block& block, Workspace& workspace) {
+  SumRows<Method>(p, block, workspace);
+
+  for (int64_t v = 0; v < block.vectors.size; ++v) {
+    float* sums = static_cast<float*>(block.sums) + v * SumStride(block.outputs.size);
+    const auto finite = [](float sum) { return std::isfinite(sum); };
+    if (std::all_of(sums, sums + block.outputs.size, finite)) continue;
+
+    Block again = block;
+    again.vectors = block.vectors.Part(v, 1);
+    again.sums = workspace.run_sums;
+    workspace.prepared = -1;
+    SumRows<FloatMethod<Method::kFormat, 1>>(p, again, workspace);
+    workspace.prepared = -1;
+    for (int64_t i = 0; i < block.outputs.size; ++i) {
+      if (!finite(sums[i])) sums[i] = static_cast<float*>(again.sums)[i];
+    }
+  }
 }
 
 }  // namespace jax_gemv::cpu::JAX_GEMV_ISA

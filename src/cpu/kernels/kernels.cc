@@ -19,10 +19,15 @@ template <Format F>
 void Dot(const Problem& p, const Block& block, Workspace& workspace) {
 #ifdef JAX_GEMV_BYTE_DOTS
   if constexpr (Bits(F) == 4) {
-    if (block.vectors.size <= 2) return NibbleDot<F>(p, block, workspace);
+    // Measured: from 4 vectors on, floats win by decoding each weight once.
+    if (block.vectors.size < 4) return SumRowsOrRetry<NibbleMethod<F>>(p, block, workspace);
   }
 #endif
-  FloatDot<F>(p, block, workspace);
+  if constexpr (IsQuantized(F) && !HasOffsets(F)) {
+    if (block.vectors.size == 1) return SumRowsOrRetry<LateScaleMethod<F>>(p, block, workspace);
+  }
+  WithTileVectors(block.vectors.size,
+                  [&](auto vectors) { SumRows<FloatMethod<F, vectors()>>(p, block, workspace); });
 }
 
 void AnyDot(const Problem& p, const Block& block, Workspace& workspace) {

@@ -5,8 +5,23 @@
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
-// How far ahead of its reads a kernel prefetches, at least. Measured: it covers memory's latency.
-inline const int64_t kPrefetchBytes = getenv("PF") ? atoi(getenv("PF")) : 4096;
+// How far ahead of its reads a kernel prefetches. Measured: it bridges the gap that the processor's
+// own prefetcher leaves at each page, and more only gets in that one's way.
+inline constexpr int64_t kPrefetchBytes = 384;
+
+// A range of rows, cut into bands that are read side by side. One core reads memory fastest as a
+// few long streams, and the rows of a band make one such stream however short they are.
+struct Bands {
+  Bands(Range rows, int64_t count) : rows(rows), height(CeilDiv(rows.size, count)) {}
+
+  // The part of a band that lies in `steps`. The last bands may fall short; the size is then <= 0.
+  Range Part(int64_t band, Range steps) const {
+    return rows.Part(band * height + steps.first, steps.size);
+  }
+
+  Range rows;
+  int64_t height;
+};
 
 class Matrix {
  public:
@@ -24,6 +39,20 @@ class Matrix {
     return first_ + row * row_bytes_ + column * bits_ / 8;
   }
 
+  // Asks for the start of every band, which no earlier read has prefetched. GCC drops a call that
+  // only prefetches, so this must be inlined.
+  JAX_GEMV_INLINE void Start(const Bands& bands, int64_t column) const {
+    for (int64_t row = bands.rows.first; row < bands.rows.end(); row += bands.height) {
+      for (int64_t i = 0; i < kPrefetchBytes; i += kCacheLine) Prefetch(At(row, column), i);
+    }
+  }
+
+  // The bytes from a weight to the one to prefetch, for a reader of that many columns of each row.
+  int64_t Ahead(int64_t columns) const {
+    const int64_t width = CeilDiv(columns * bits_, 8);
+    return kPrefetchBytes + kPrefetchBytes / width * (row_bytes_ - width);
+  }
+
  private:
   int64_t bits_;
   int64_t row_bytes_;
@@ -39,6 +68,8 @@ template <int64_t kBytes>
   std::memset(copy, 0, kBytes);
   std::memcpy(copy, from, std::min<int64_t>(kBytes, end - from));
 }
+
+inline constexpr int64_t kBandScales = std::extent_v<decltype(Workspace::scales), 1>;
 
 // The scales and offsets under a range of columns, widened into the workspace for a few rows at a
 // time. So the inner loops know neither their type nor the size of a group.
@@ -67,22 +98,47 @@ class Scales {
     }
   }
 
-  // The rows must have at most `Workspace::kScales` between them.
-  void Load(Range rows, Workspace& workspace) const {
-    if (p_.scales != nullptr) Load(p_.scales, rows, workspace.scales);
-    if (p_.offsets != nullptr) Load(p_.offsets, rows, workspace.scales + Workspace::kOffsets);
+  // Asks for every band's first scales at once, rather than waiting for each in turn.
+  JAX_GEMV_INLINE void Start(const Bands& bands) const {
+    for (int64_t row = bands.rows.first; row < bands.rows.end(); row += bands.height) {
+      const Range first{first_ + row * p_.scale_row_stride, kScalesPerPanel};
+      if (p_.scales != nullptr) PrefetchElements(p_.scales, first);
+      if (p_.offsets != nullptr) PrefetchElements(p_.offsets, first);
+    }
+  }
+
+  // How many rows of each band to widen at a time.
+  int64_t PanelHeight(const Bands& bands) const {
+    return per_row_ == 0 ? bands.height : CeilDiv(kScalesPerPanel, per_row_);
+  }
+
+  // Band i's go to `workspace.scales[i]`.
+  void Load(const Bands& bands, int64_t count, Range steps, Workspace& workspace) const {
+    for (int64_t band = 0; band < count; ++band) {
+      float* to = workspace.scales[band];
+      if (p_.scales != nullptr) Load(p_.scales, bands.Part(band, steps), to);
+      if (p_.offsets != nullptr)
+        Load(p_.offsets, bands.Part(band, steps), to + Workspace::kOffsets);
+    }
   }
 
  private:
+  // Measured: enough to repay the call, and few enough that the weights keep streaming.
+  static constexpr int64_t kScalesPerPanel = 256;
+
+  JAX_GEMV_INLINE void PrefetchElements(const void* array, Range elements) const {
+    const int64_t size = Bytes(p_.scale_type);
+    for (int64_t i = elements.first * size; i < elements.end() * size; i += kCacheLine) {
+      Prefetch(array, i);
+    }
+  }
+
   void Load(const void* array, Range rows, float* to) const {
     const int64_t stride = p_.scale_row_stride;
-    const int64_t size = Bytes(p_.scale_type);
-    const bool adjacent = per_row_ == stride;
-    for (int64_t row = 0; row < (adjacent ? 1 : rows.size); ++row) {
-      const Range span{first_ + (rows.first + row) * stride, (adjacent ? rows.size : 1) * per_row_};
-      for (int64_t i = 0; i < span.size * size; i += kCacheLine) {
-        Prefetch(array, (span.first + 2 * rows.size * stride) * size + i);
-      }
+    const int64_t together = per_row_ == stride ? rows.size : 1;
+    for (int64_t row = 0; row < rows.size; row += together) {
+      const Range span{first_ + (rows.first + row) * stride, together * per_row_};
+      PrefetchElements(array, {span.first + rows.size * stride, span.size});
       Widen(array, p_.scale_type, span, to + row * per_row_);
     }
   }

@@ -5,8 +5,8 @@
 // multiply whole registers of bytes, and the integer sums are exact. x is off by at most one ulp
 // of the largest of the 16.
 //
-// What integers can't carry (NaN, infinity, x near underflow) makes the sum NaN, and a sum that
-// isn't finite is computed again in floats.
+// What integers can't carry (NaN, infinity, x near underflow) makes the sum NaN, which
+// `SumRowsOrRetry` then computes in floats.
 #pragma once
 
 #include "cpu/kernels/dot.h"
@@ -26,7 +26,7 @@ struct NibbleMethod {
   static constexpr int64_t kRun = 128 * kStep;
 
   struct Step {
-    // [digit, most significant first][word, then nibble]; a byte lines up with its code.
+    // [digit, least significant first][word, then nibble]; a byte lines up with its code.
     Words digits[3][4];
     Words bias;   // What the 8 in an int4 nibble adds to the integer sum.
     Floats unit;  // What an integer 1 stands for.
@@ -78,7 +78,7 @@ struct NibbleMethod {
       const Words bytes = (integer + 0x808080) ^ 0x808080;
       JAX_GEMV_UNROLL
       for (int digit = 0; digit < 3; ++digit) {
-        step.digits[digit][i / 8 * 2 + i % 2] |= (bytes >> 8 * (2 - digit) & 0xff) << i % 8 / 2 * 8;
+        step.digits[digit][i / 8 * 2 + i % 2] |= (bytes >> 8 * digit & 0xff) << i % 8 / 2 * 8;
       }
     }
     step.bias = total * 8;
@@ -101,39 +101,19 @@ struct NibbleMethod {
       constexpr uint32_t kLow = 0x0f0f0f0f;
       const Words codes[4] = {first & kLow, first >> 4 & kLow, second & kLow, second >> 4 & kLow};
 
-      Words exact{};  // At most 16 · 15 · 2^23 in size.
-      JAX_GEMV_UNROLL
-      for (const auto& digit : x.digits) exact = (exact << 8) + DotBytes(codes, digit);
+      // At most 16 · 15 · 2^23 in size.
+      Words exact = DotBytes<8>(codes, x.digits[2]) << 8;
+      exact += DotBytes<8>(codes, x.digits[1]);
+      exact += DotBytes<0>(codes, x.digits[0]);
       if (F == Format::kInt4) exact -= x.bias;
 
-      const float* scale = scales + r * rows.scales_per_row;
+      const float* scale = scales + r * kBandScales;
       Floats& sum = sums[0][r];
       sum = Fma(ToFloats(Ints(exact)) * x.unit, Pick(scale, x.groups), sum);
       if (HasOffsets(F)) sum = Fma(x.sum, Pick(scale + Workspace::kOffsets, x.groups), sum);
     }
   }
 };
-
-template <Format F>
-void NibbleDot(const Problem& p, const Block& block, Workspace& workspace) {
-  SumRows<NibbleMethod<F>>(p, block, workspace);
-
-  for (int64_t v = 0; v < block.vectors.size; ++v) {
-    float* sums = static_cast<float*>(block.sums) + v * SumStride(block.outputs.size);
-    const auto finite = [](float sum) { return std::isfinite(sum); };
-    if (std::all_of(sums, sums + block.outputs.size, finite)) continue;
-
-    Block again = block;
-    again.vectors = block.vectors.Part(v, 1);
-    again.sums = workspace.run_sums;
-    workspace.prepared = -1;
-    SumRows<FloatMethod<F, 1>>(p, again, workspace);
-    workspace.prepared = -1;
-    for (int64_t i = 0; i < block.outputs.size; ++i) {
-      if (!finite(sums[i])) sums[i] = static_cast<float*>(again.sums)[i];
-    }
-  }
-}
 
 }  // namespace jax_gemv::cpu::JAX_GEMV_ISA
 

@@ -1,30 +1,27 @@
-// The streaming read that the benchmarks take as memory's limit. Like the kernels it follows a few
-// streams and prefetches each, since one plain stream is slower than they are.
+// The streaming read that the benchmarks take as memory's limit. It reads bands side by side, as
+// the kernels do, since one plain stream is slower than they are.
 #pragma once
 
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/matrix.h"
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
 inline uint32_t Read(const uint32_t* words, int64_t count) {
-  const int64_t kStreams = getenv("RS") ? atoi(getenv("RS")) : 4;
-  const int64_t kLength = getenv("RL") ? atoi(getenv("RL")) : 2048;  // Of a stream, in words.
+  constexpr int64_t kBands = 4;
   constexpr int64_t kLine = kCacheLine / sizeof(uint32_t);
-  const int64_t kTile = kStreams * kLength;
+  const int64_t length = count / (kBands * kLine) * kLine;
   Words lanes{};
-  int64_t done = 0;
-  for (; done + kTile <= count; done += kTile) {
-    for (int64_t i = 0; i < kLength; i += kLine) {
-      for (int64_t stream = 0; stream < kStreams; ++stream) {
-        const uint32_t* line = words + done + stream * kLength + i;
-        Prefetch(line, kTile * sizeof(uint32_t));
-        JAX_GEMV_UNROLL
-        for (int64_t j = 0; j < kLine; j += kLanes<uint32_t>) lanes += Load<Words>(line + j);
-      }
+  for (int64_t i = 0; i < length; i += kLine) {
+    JAX_GEMV_UNROLL
+    for (int64_t band = 0; band < kBands; ++band) {
+      const uint32_t* line = words + band * length + i;
+      Prefetch(line, kPrefetchBytes);
+      JAX_GEMV_UNROLL
+      for (int64_t j = 0; j < kLine; j += kLanes<uint32_t>) lanes += Load<Words>(line + j);
     }
   }
   uint32_t sum = 0;
-  for (; done < count; ++done) sum += words[done];
+  for (int64_t i = kBands * length; i < count; ++i) sum += words[i];
   for (int64_t lane = 0; lane < kLanes<uint32_t>; ++lane) sum += lanes[lane];
   return sum;
 }

@@ -2,14 +2,15 @@
 //
 //   Fma(a, b, c)         a · b + c
 //   Extend<T>(from)      a register's worth of narrow integers, widened to 32 bits
+//   ExtendToHalves(from) as many signed bytes, widened to 16 bits
 //   FromF16(halves)      exact for subnormals, also where the processor flushes them
 //
 // and, where `JAX_GEMV_BYTE_DOTS` is defined:
 //
 //   Round(floats)        to the nearest integers
 //   Pick(from, lanes)    from[lanes[i]], where each index is less than half the number of lanes
-//   DotBytes(u, s)       in each 32-bit lane, the sum of its 16 products of a byte of `u`, from 0
-//                        to 15, and a signed byte of `s`
+//   DotBytes<n>(u, s)    in each 32-bit lane, the sum of its 16 products of a byte of `u`, from 0
+//                        to 15, and a signed byte of `s`; times 2^n
 #pragma once
 
 #include "cpu/kernels/vector.h"
@@ -56,11 +57,12 @@ JAX_GEMV_INLINE Floats Pick(const float* from, Ints lanes) {
   return _mm512_maskz_permutexvar_ps(kAllLanes, __m512i(lanes), Load<Floats>(from));
 }
 
+template <int kShift>
 JAX_GEMV_INLINE Words DotBytes(const Words (&u)[4], const Words (&s)[4]) {
   __m512i sum{};
   JAX_GEMV_UNROLL
   for (int i = 0; i < 4; ++i) sum = _mm512_dpbusd_epi32(sum, __m512i(u[i]), __m512i(s[i]));
-  return Words(sum);
+  return Words(sum) << kShift;
 }
 
 #elif defined(JAX_GEMV_AVX2)
@@ -96,13 +98,14 @@ JAX_GEMV_INLINE Floats Pick(const float* from, Ints lanes) {
                               __m256i(lanes));
 }
 
+template <int kShift>
 JAX_GEMV_INLINE Words DotBytes(const Words (&u)[4], const Words (&s)[4]) {
   Vec<int16_t> sum{};  // At most 8 · 15 · 128 in size.
   JAX_GEMV_UNROLL
   for (int i = 0; i < 4; ++i) {
     sum += Vec<int16_t>(_mm256_maddubs_epi16(__m256i(u[i]), __m256i(s[i])));
   }
-  return Words(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+  return Words(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1 << kShift)));
 }
 
 #else

@@ -63,8 +63,7 @@ JAX_GEMV_INLINE Floats ToFloats(Ints values) { return __builtin_convertvector(va
 // Asks for the line `distance` bytes on, which may lie outside the buffer.
 JAX_GEMV_INLINE void Prefetch(const void* address, int64_t distance) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its buffer.
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + distance), 0,
-                     2);
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + distance));
 }
 
 // Where a shuffle's lane i comes from, among the 2n lanes of its two operands.
@@ -110,25 +109,24 @@ JAX_GEMV_INLINE V AddNeighbours(V a, V b) {
 }
 
 template <typename T>
-JAX_GEMV_INLINE void AddPiecesTo(T* sums, Vec<T> terms) {
-  using Piece = Vec<T, 16>;
-  Piece pieces[kRegisterBytes / 16];
+JAX_GEMV_INLINE Vec<T, 16> SumPieces(Vec<T> terms) {
+  Vec<T, 16> pieces[kRegisterBytes / 16];
   Store(pieces, terms);
   JAX_GEMV_UNROLL
   for (int i = 1; i < kRegisterBytes / 16; ++i) pieces[0] += pieces[i];
-  Store(sums, Load<Piece>(sums) + pieces[0]);
+  return pieces[0];
 }
 
-// Adds the sum of the lanes of `terms[i]` to `sums[i]`.
+// Sets `sums[i]` to the sum of the lanes of `terms[i]`.
 template <typename T>
-JAX_GEMV_INLINE void AddLanesTo(T* sums, const Vec<T> (&terms)[4]) {
+JAX_GEMV_INLINE void SumLanes(const Vec<T> (&terms)[4], T (&sums)[4]) {
   const Vec<T> first = AddNeighbours(terms[0], terms[1]);
   const Vec<T> second = AddNeighbours(terms[2], terms[3]);
   if constexpr (sizeof(T) == 4) {
-    AddPiecesTo(sums, AddNeighbours(first, second));
+    Store(sums, SumPieces<T>(AddNeighbours(first, second)));
   } else {
-    AddPiecesTo(sums, first);
-    AddPiecesTo(sums + 2, second);
+    Store(sums, SumPieces<T>(first));
+    Store(sums + 2, SumPieces<T>(second));
   }
 }
 

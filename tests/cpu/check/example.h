@@ -23,8 +23,10 @@ class Example {
     ChooseLaunch();
   }
 
+  // Python may fit a block's outputs to the number of threads, so those vary too.
   Call WithThreads(int64_t threads) {
     launch_[0] = threads;
+    launch_[2] = p_.transposed ? kBlock * Between(1, 32) : Between(1, 40) * OneOf({1, 25});
     std::ranges::fill(out_->bytes, 0xff);
     return {p_, p_.transposed ? "cpu_axpy" : "cpu_dot", launch_, nullptr, 0};
   }
@@ -154,11 +156,9 @@ class Example {
 
   void ChooseLaunch() {
     const int64_t vectors = OneOf({Between(1, cpu::kMaxVectors), cpu::kMaxVectors});
-    const int64_t rows = Between(1, 40) * OneOf({1, 25});
-    const int64_t columns = kBlock * Between(1, 32);
-    const int64_t least_depth = cpu::RoundUp(cpu::CeilDiv(p_.depth, 256), kBlock);
-    const int64_t depth = Chance(0.6) ? 1 << 20 : p_.transposed ? rows : columns;
-    launch_ = {1, vectors, p_.transposed ? columns : rows, std::max(depth, least_depth)};
+    const int64_t slice = p_.transposed ? Between(1, 1000) : kBlock * Between(1, 32);
+    const int64_t least = cpu::RoundUp(cpu::CeilDiv(p_.depth, 256), kBlock);
+    launch_ = {0, vectors, 0, Chance(0.6) ? 1 << 20 : std::max(slice, least)};
   }
 
   double Code(int64_t i) const {
