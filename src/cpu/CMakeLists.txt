@@ -11,8 +11,8 @@ foreach(isa IN LISTS isas)
   add_library(jax_gemv_${isa} OBJECT kernels/kernels.cc)
   target_link_libraries(jax_gemv_${isa} PRIVATE jax_gemv_options)
   target_compile_definitions(jax_gemv_${isa} PRIVATE JAX_GEMV_ISA=${isa} JAX_GEMV_${upper})
-  # The source is vectorized by hand; the compiler's own attempts only cost build time.
-  target_compile_options(jax_gemv_${isa} PRIVATE -ffp-contract=fast -fno-tree-vectorize)
+  # The source is vectorized and unrolled by hand. -O3 doubles the build time and gains nothing.
+  target_compile_options(jax_gemv_${isa} PRIVATE -O2 -fno-tree-vectorize -ffp-contract=fast)
   target_sources(jax_gemv_cpu PRIVATE $<TARGET_OBJECTS:jax_gemv_${isa}>)
 endforeach()
 

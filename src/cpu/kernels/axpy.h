@@ -30,7 +30,8 @@ JAX_GEMV_INLINE void AddColumn(const Column& column, const T* x, int64_t vectors
   constexpr int64_t kStrip = std::min<int64_t>(kParts<F>, kRegisters / 2 / (V == 3 ? 4 : V));
   JAX_GEMV_UNROLL
   for (int64_t first = 0; first < kParts<F>; first += kStrip) {
-    Vec<T> strip[V][kStrip] = {};
+    Vec<T> strip[V][kStrip];
+    Clear(strip);
     for (int64_t row = 0; row < column.rows; ++row) {
       const std::byte* weights = column.weights + row * column.band_bytes;
       const float* scale = column.scales + row * kBandScales;
@@ -97,7 +98,7 @@ template <Format F, int V, typename T = Sum<F>>
         if (!IsQuantized(F) && matrix.end() - (column.weights + (rows - 1) * column.band_bytes) <
                                    kBlockBytes<F>) [[unlikely]] {
           for (int64_t row = 0; row < rows; ++row) {
-            CopyUpTo(matrix.end(), column.weights + row * column.band_bytes, copy[row]);
+            matrix.Copy(column.weights + row * column.band_bytes, copy[row]);
           }
           column.weights = copy[0];
           column.band_bytes = kBlockBytes<F>;

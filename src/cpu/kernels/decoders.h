@@ -61,16 +61,16 @@ JAX_GEMV_INLINE Vec<Sum<F>> Weights(const std::byte* block, int64_t part, const 
   }
 }
 
-// Which of its block's columns each lane of a part holds.
-template <Format F>
-JAX_GEMV_INLINE Vec<Sum<F>> Columns(int64_t part) {
-  constexpr int64_t kCount = kLanes<Sum<F>>;
-  Vec<Sum<F>> columns{};
+// A part's weights, with 0 for those from a column of the block on.
+template <Format F, typename T = Sum<F>>
+JAX_GEMV_INLINE Vec<T> ZeroFrom(int64_t column, int64_t part, Vec<T> weights) {
+  Vec<T> columns{};
   JAX_GEMV_UNROLL
-  for (int64_t i = 0; i < kCount; ++i) {
-    columns[i] = kUnzipped<F> ? (part & ~1) * kCount + 2 * i + part % 2 : part * kCount + i;
+  for (int64_t i = 0; i < kLanes<T>; ++i) {
+    columns[i] =
+        T(kUnzipped<F> ? (part & ~1) * kLanes<T> + 2 * i + part % 2 : part * kLanes<T> + i);
   }
-  return columns;
+  return columns < T(column) ? weights : Vec<T>{};
 }
 
 template <LaneSource kFirst, LaneSource kSecond>

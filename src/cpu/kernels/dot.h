@@ -1,216 +1,171 @@
 // cpu_dot: the contraction runs along the rows.
 //
-// A thread widens its part of x once, into the order in which the decoder gives the weights. It
-// then walks down a few bands of rows side by side. A tile is one row of each band by up to 4
-// vectors, with every sum in its own register, so that a decoded weight serves each vector and an
-// element of x each row.
+// A thread prepares its part of x once, in the order in which the weights are decoded. It then
+// walks down a few bands of rows side by side. A tile is one row of each band by up to 4 vectors,
+// with every sum in its own register, so that a decoded weight serves each vector and an element
+// of x each row.
 #pragma once
 
-#include "cpu/kernels/decoders.h"
-#include "cpu/kernels/matrix.h"
+#include "cpu/kernels/float_methods.h"
+#include "cpu/kernels/nibble_method.h"
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
-// A tile's rows, from the first column of a segment on.
-template <int kRows>
-struct Rows {
-  const std::byte* weights[kRows];
-  const std::byte* last_step[kRows];  // Where to read it, if it is partial.
-  const float* scales;                // The first row's, in `Workspace::scales`.
-  const int32_t* groups;
-  int64_t ahead;  // From a weight to the one to prefetch, in bytes.
-};
-
-// A method multiplies rows by x, one step of `kStep` columns at a time. This one decodes the
-// weights to floats, and serves every format.
-template <Format F, int V>
-struct FloatMethod {
-  using T = Sum<F>;
-  static constexpr Format kFormat = F;
-  static constexpr int kVectors = V;
-  // As many as leave a register for each sum, for a part of each row, and for the decoder's needs.
-  static constexpr int kRows = std::min(4, (kRegisters - (Bits(F) == 4 ? 4 : 1)) / (V + 1));
-  static constexpr int64_t kStep = kBlock;
-  // A lane's rounding error grows with the number of its terms, so it gets 128 and starts afresh.
-  static constexpr int64_t kRun = 128 * kLanes<T>;
-
-  struct Step {
-    Vec<T> parts[kParts<F>];
-  };
-
-  static void Prepare(const Problem& p, Range x, const int32_t* /*groups*/, Step* steps) {
-    T* values = reinterpret_cast<T*>(steps);
-    steps[(x.size - 1) / kStep] = {};
-    Widen(p.x, p.x_type, x, values);
-    ToDecodedOrder<F>(values, RoundUp(x.size, kStep));
-  }
-
-  // `columns` of the step count. Beyond them x is 0, but the weights may be NaN.
-  template <bool kPartial>
-  JAX_GEMV_INLINE static void Add(const std::byte* const (&weights)[kRows], const Rows<kRows>& rows,
-                                  const Step* const (&x)[V], int64_t step, int64_t columns,
-                                  Vec<T> (&sums)[V][4]) {
-    const float* scales = rows.scales + (IsQuantized(F) ? rows.groups[step] : 0);
-    JAX_GEMV_UNROLL
-    for (int64_t part = 0; part < kParts<F>; ++part) {
-      Vec<T> w[kRows];
-      JAX_GEMV_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const float* scale = scales + r * kBandScales;
-        w[r] = Weights<F>(weights[r], part, scale);
-        if (kPartial) w[r] = Columns<F>(part) < T(columns) ? w[r] : Vec<T>{};
-      }
-      JAX_GEMV_UNROLL
-      for (int v = 0; v < V; ++v) {
-        JAX_GEMV_UNROLL
-        for (int r = 0; r < kRows; ++r) sums[v][r] = Fma(w[r], x[v][step].parts[part], sums[v][r]);
-      }
-    }
-  }
-};
-
-// For one vector it is cheaper to scale a block's sum than each of its weights.
-template <Format F>
-struct LateScaleMethod : FloatMethod<F, 1> {
-  using Base = FloatMethod<F, 1>;
-
-  template <bool kPartial>
-  JAX_GEMV_INLINE static void Add(const std::byte* const (&weights)[4], const Rows<4>& rows,
-                                  const typename Base::Step* const (&x)[1], int64_t step,
-                                  int64_t columns, Floats (&sums)[1][4]) {
-    Floats unscaled[4];
-    JAX_GEMV_UNROLL
-    for (int64_t part = 0; part < kParts<F>; ++part) {
-      const Floats elements = x[0][step].parts[part];
-      JAX_GEMV_UNROLL
-      for (int r = 0; r < 4; ++r) {
-        Floats codes = Decode<F>(weights[r], part);
-        if (kPartial) codes = Columns<F>(part) < float(columns) ? codes : Floats{};
-        unscaled[r] = part == 0 ? codes * elements : Fma(codes, elements, unscaled[r]);
-      }
-    }
-    const float* scales = rows.scales + rows.groups[step];
-    JAX_GEMV_UNROLL
-    for (int r = 0; r < 4; ++r) {
-      sums[0][r] = Fma(unscaled[r], Splat(scales[r * kBandScales]), sums[0][r]);
-    }
-  }
-};
-
-// Adds one tile's products over some columns to the sums of its first `vectors` vectors.
-template <typename Method, typename T = typename Method::T>
-JAX_GEMV_INLINE void AddTile(const Rows<Method::kRows>& rows,
-                             const typename Method::Step* const (&x)[Method::kVectors],
-                             Range columns, int64_t vectors, T* sums, int64_t sum_stride,
-                             int64_t height) {
-  constexpr int64_t kStepBytes = Method::kStep * Bits(Method::kFormat) / 8;
-  Vec<T> lanes[Method::kVectors][4] = {};
-  const std::byte* weights[Method::kRows];
-  int64_t step = columns.first / Method::kStep;
-  for (; step < columns.end() / Method::kStep; ++step) {
-    JAX_GEMV_UNROLL
-    for (int r = 0; r < Method::kRows; ++r) {
-      weights[r] = rows.weights[r] + step * kStepBytes;
-      JAX_GEMV_UNROLL
-      for (int64_t i = 0; i < kStepBytes; i += kCacheLine) Prefetch(weights[r], rows.ahead + i);
-    }
-    Method::template Add<false>(weights, rows, x, step, Method::kStep, lanes);
-  }
-  if (const int64_t rest = columns.size % Method::kStep; rest != 0) {
-    JAX_GEMV_UNROLL
-    for (int r = 0; r < Method::kRows; ++r) {
-      weights[r] = rows.last_step[r];
-      Prefetch(rows.weights[r], step * kStepBytes + rows.ahead);
-    }
-    Method::template Add<true>(weights, rows, x, step, rest, lanes);
-  }
-  JAX_GEMV_UNROLL
-  for (int v = 0; v < Method::kVectors; ++v) {
-    if (v >= vectors) break;
-    T totals[4];
-    SumLanes<T>(lanes[v], totals);
-    JAX_GEMV_UNROLL
-    for (int r = 0; r < Method::kRows; ++r) sums[v * sum_stride + r * height] += totals[r];
-  }
-}
-
-// Adds the products over one segment of the depth, whose part of x fits in the workspace.
+// A block's products over as many columns as the workspace holds of x.
 template <typename Method>
-[[gnu::noinline]] void AddSegment(const Problem& p, const Block& block, Range segment,
-                                  Workspace& workspace) {
+class Segment {
   using T = typename Method::T;
   using Step = typename Method::Step;
-  constexpr int kRows = Method::kRows;
-  constexpr int64_t kStepBytes = Method::kStep * Bits(Method::kFormat) / 8;
-  const Matrix matrix(p, block.batch);
-  const Scales scales(p, block.batch, segment);
-  const int64_t vectors = block.vectors.size;
+  static constexpr int kRows = Method::kRows;
+  static constexpr int kVectors = Method::kVectors;
+  static constexpr int64_t kStepBytes = Method::kStep * Bits(Method::kFormat) / 8;
 
-  const Bands bands(block.outputs, kRows);
-  matrix.Start(bands, segment.first);
-  scales.Start(bands);
+ public:
+  static int64_t MaxColumns(int64_t vectors) {
+    return Workspace::kVectorBytes / int64_t{sizeof(Step)} / RoundUp(vectors, kVectors) *
+           Method::kStep;
+  }
 
-  // The extra line keeps the vectors out of each other's cache sets.
-  const int64_t steps = CeilDiv(segment.size, Method::kStep);
-  const int64_t x_bytes = steps * int64_t{sizeof(Step)} + kCacheLine;
-  const auto prepared = [&](int64_t v) {
-    return reinterpret_cast<Step*>(workspace.vectors + std::min(v, vectors - 1) * x_bytes);
-  };
-  const int64_t x_offset = VectorOffset(p, block.batch, block.vectors.first, segment.first);
-  if (std::exchange(workspace.prepared, x_offset) != x_offset) {
-    scales.ListGroups(workspace.groups);
-    for (int64_t v = 0; v < vectors; ++v) {
-      Method::Prepare(p, {x_offset + v * p.depth, segment.size}, workspace.groups, prepared(v));
+  [[gnu::noinline]] static void AddToSums(const Problem& p, const Block& block, Range columns,
+                                          Workspace& workspace) {
+    const Segment segment(p, block, columns, workspace);
+    const Scales scales(p, block.batch, columns);
+    const Bands& bands = segment.bands_;
+    segment.matrix_.Start(bands, columns.first);
+    scales.Start(bands);
+
+    const int64_t x_offset = VectorOffset(p, block.batch, block.vectors.first, columns.first);
+    if (std::exchange(workspace.prepared, x_offset) != x_offset) {
+      scales.ListGroups(workspace.groups);
+      for (int64_t v = 0; v < block.vectors.size; ++v) {
+        Method::Prepare(p, {x_offset + v * p.depth, columns.size}, workspace.groups, segment.X(v));
+      }
+    }
+
+    const int64_t panel_height = scales.PanelHeight(bands);
+    for (int64_t first = 0; first < bands.height; first += panel_height) {
+      const Range panel = Range{0, bands.height}.Part(first, panel_height);
+      if (IsQuantized(Method::kFormat)) scales.Load(bands, kRows, panel, workspace);
+      for (int64_t i = 0; i < panel.size; ++i) {
+        segment.AddRows(panel.first + i, workspace.scales[0] + i * scales.per_row());
+      }
     }
   }
 
-  Rows<kRows> rows;
-  rows.groups = workspace.groups;
-  rows.ahead = matrix.Ahead(segment.size);
-  std::byte copies[kRows][kStepBytes];
-  const int64_t sum_stride = SumStride(block.outputs.size);
-  const int64_t panel_height = scales.PanelHeight(bands);
+ private:
+  JAX_GEMV_INLINE Segment(const Problem& p, const Block& block, Range columns, Workspace& workspace)
+      : matrix_(p, block.batch),
+        bands_(block.outputs, kRows),
+        first_row_(matrix_.At(block.outputs.first, columns.first)),
+        whole_steps_(columns.size / Method::kStep),
+        rest_(columns.size % Method::kStep),
+        ahead_(matrix_.Ahead(columns.size)),
+        vectors_(block.vectors.size),
+        // The extra line keeps the vectors out of each other's cache sets.
+        x_bytes_(CeilDiv(columns.size, Method::kStep) * int64_t{sizeof(Step)} + kCacheLine),
+        sums_(static_cast<T*>(block.sums)),
+        sum_stride_(SumStride(block.outputs.size)),
+        workspace_(workspace) {}
 
-  for (int64_t first = 0; first < bands.height; first += panel_height) {
-    const Range panel = Range{0, bands.height}.Part(first, panel_height);
-    if (IsQuantized(Method::kFormat)) scales.Load(bands, kRows, panel, workspace);
-    for (int64_t row = panel.first; row < panel.end(); ++row) {
-      // A band that falls short repeats the block's last row; those sums land in the padding.
+  JAX_GEMV_INLINE Step* X(int64_t vector) const {
+    return reinterpret_cast<Step*>(workspace_.vectors + vector * x_bytes_);
+  }
+
+  // One row of each band. A band that falls short repeats the block's last row, and those sums land
+  // in the padding.
+  JAX_GEMV_INLINE void AddRows(int64_t row, const float* scales) const {
+    Operands<Method> first{{}, scales, {}, rest_};
+    JAX_GEMV_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const int64_t output = std::min(r * bands_.height + row, bands_.rows.size - 1);
+      first.weights[r] = first_row_ + output * matrix_.row_bytes();
+    }
+    int64_t step = 0;
+    do {
+      for (int64_t v = 0; v < vectors_; v += kVectors) {
+        JAX_GEMV_UNROLL
+        for (int i = 0; i < kVectors; ++i) first.x[i] = X(v + i);
+        AddTile(first, step, vectors_ - v, sums_ + v * sum_stride_ + row);
+      }
+      step += Method::kStepsPerRun;
+    } while (step < whole_steps_);
+  }
+
+  // One run of steps, and after the last run the partial one. Only `vectors` of the tile's exist.
+  JAX_GEMV_INLINE void AddTile(const Operands<Method>& first, int64_t step, int64_t vectors,
+                               T* sums) const {
+    Vec<T> lanes[kVectors][4];
+    Clear(lanes);
+    for (const int64_t end = std::min(step + Method::kStepsPerRun, whole_steps_); step < end;
+         ++step) {
+      Method::template Add<false>(At(first, step), lanes);
+    }
+    if (rest_ != 0 && step == whole_steps_) {
+      Operands<Method> last = At(first, step);
+      std::byte copies[kRows][kStepBytes];
+      if (matrix_.end() - last.weights[kRows - 1] < kStepBytes) [[unlikely]] {
+        JAX_GEMV_UNROLL
+        for (int r = 0; r < kRows; ++r) last.weights[r] = matrix_.Copy(last.weights[r], copies[r]);
+      }
+      Method::template Add<true>(last, lanes);
+    }
+    JAX_GEMV_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if (v > 0 && v >= vectors) break;
+      T totals[4];
+      SumLanes<T>(lanes[v], totals);
       JAX_GEMV_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const int64_t output = block.outputs.first + r * bands.height + row;
-        rows.weights[r] = matrix.At(std::min(output, block.outputs.end() - 1), segment.first);
-        rows.last_step[r] = rows.weights[r] + (steps - 1) * kStepBytes;
-        if (matrix.end() - rows.last_step[r] < kStepBytes) {
-          CopyUpTo(matrix.end(), rows.last_step[r], copies[r]);
-          rows.last_step[r] = copies[r];
-        }
-      }
-      rows.scales = workspace.scales[0] + (row - first) * scales.per_row();
-      for (int64_t column = 0; column < segment.size; column += Method::kRun) {
-        for (int64_t v = 0; v < vectors; v += Method::kVectors) {
-          const Step* x[Method::kVectors];
-          JAX_GEMV_UNROLL
-          for (int i = 0; i < Method::kVectors; ++i) x[i] = prepared(v + i);
-          AddTile<Method>(rows, x, Range{0, segment.size}.Part(column, Method::kRun), vectors - v,
-                          static_cast<T*>(block.sums) + v * sum_stride + row, sum_stride,
-                          bands.height);
-        }
-      }
+      for (int r = 0; r < kRows; ++r) sums[v * sum_stride_ + r * bands_.height] += totals[r];
     }
   }
-}
+
+  // A step's operands. It also prefetches for a later one.
+  JAX_GEMV_INLINE Operands<Method> At(const Operands<Method>& first, int64_t step) const {
+    Operands<Method> in;
+    JAX_GEMV_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      in.weights[r] = first.weights[r] + step * kStepBytes;
+      JAX_GEMV_UNROLL
+      for (int64_t i = 0; i < kStepBytes; i += kCacheLine) Prefetch(in.weights[r], ahead_ + i);
+    }
+    JAX_GEMV_UNROLL
+    for (int v = 0; v < kVectors; ++v) in.x[v] = first.x[v] + step;
+    const int64_t block = step * (Method::kStep / kBlock);
+    in.scales = first.scales + (IsQuantized(Method::kFormat) ? workspace_.groups[block] : 0);
+    in.columns = first.columns;
+    return in;
+  }
+
+  Matrix matrix_;
+  Bands bands_;
+  const std::byte* first_row_;
+  int64_t whole_steps_;
+  int64_t rest_;  // The columns of a last, partial step.
+  int64_t ahead_;
+  int64_t vectors_;
+  int64_t x_bytes_;
+  T* sums_;
+  int64_t sum_stride_;
+  Workspace& workspace_;
+};
 
 template <typename Method>
 void SumRows(const Problem& p, const Block& block, Workspace& workspace) {
-  std::memset(block.sums, 0,
-              block.vectors.size * SumStride(block.outputs.size) * sizeof(typename Method::T));
-  const int64_t steps =
-      Workspace::kVectorBytes / sizeof(typename Method::Step) / block.vectors.size;
-  const int64_t segment = steps * Method::kStep;
-  for (int64_t first = 0; first < block.depth.size; first += segment) {
-    AddSegment<Method>(p, block, block.depth.Part(first, segment), workspace);
+  const int64_t count = block.vectors.size * SumStride(block.outputs.size);
+  std::memset(block.sums, 0, count * sizeof(typename Method::T));
+  const int64_t columns = Segment<Method>::MaxColumns(block.vectors.size);
+  for (int64_t first = 0; first < block.depth.size; first += columns) {
+    Segment<Method>::AddToSums(p, block, block.depth.Part(first, columns), workspace);
   }
+}
+
+// It reads whole registers. Only a finite value times 0 is ±0.
+inline bool AllFinite(const float* values, int64_t count) {
+  Words bits{};
+  for (int64_t i = 0; i < count; i += kLanes<float>) bits |= Words(Load<Floats>(values + i) * 0.0F);
+  uint32_t any = 0;
+  for (int64_t lane = 0; lane < kLanes<float>; ++lane) any |= bits[lane];
+  return any << 1 == 0;
 }
 
 // A method that regroups the arithmetic is right wherever its sum is finite. The other sums are
@@ -219,10 +174,11 @@ template <typename Method>
 void SumRowsOrRetry(const Problem& p, const Block& block, Workspace& workspace) {
   SumRows<Method>(p, block, workspace);
 
+  const int64_t count = block.outputs.size;
   for (int64_t v = 0; v < block.vectors.size; ++v) {
-    float* sums = static_cast<float*>(block.sums) + v * SumStride(block.outputs.size);
-    const auto finite = [](float sum) { return std::isfinite(sum); };
-    if (std::all_of(sums, sums + block.outputs.size, finite)) continue;
+    float* sums = static_cast<float*>(block.sums) + v * SumStride(count);
+    std::fill_n(sums + count, kLanes<float>, 0.0F);
+    if (AllFinite(sums, count)) continue;
 
     Block again = block;
     again.vectors = block.vectors.Part(v, 1);
@@ -230,10 +186,25 @@ void SumRowsOrRetry(const Problem& p, const Block& block, Workspace& workspace) 
     workspace.prepared = -1;
     SumRows<FloatMethod<Method::kFormat, 1>>(p, again, workspace);
     workspace.prepared = -1;
-    for (int64_t i = 0; i < block.outputs.size; ++i) {
-      if (!finite(sums[i])) sums[i] = static_cast<float*>(again.sums)[i];
+    for (int64_t i = 0; i < count; ++i) {
+      if (!std::isfinite(sums[i])) sums[i] = static_cast<float*>(again.sums)[i];
     }
   }
+}
+
+template <Format F>
+void Dot(const Problem& p, const Block& block, Workspace& workspace) {
+#ifdef JAX_GEMV_BYTE_DOTS
+  if constexpr (Bits(F) == 4) {
+    // Measured: from 4 vectors on, floats win by decoding each weight once.
+    if (block.vectors.size < 4) return SumRowsOrRetry<NibbleMethod<F>>(p, block, workspace);
+  }
+#endif
+  if constexpr (IsQuantized(F) && !HasOffsets(F)) {
+    if (block.vectors.size == 1) return SumRowsOrRetry<LateScaleMethod<F>>(p, block, workspace);
+  }
+  WithTileVectors(block.vectors.size,
+                  [&](auto vectors) { SumRows<FloatMethod<F, vectors()>>(p, block, workspace); });
 }
 
 }  // namespace jax_gemv::cpu::JAX_GEMV_ISA

@@ -2,7 +2,6 @@
 #include "cpu/kernels/axpy.h"
 #include "cpu/kernels/dot.h"
 #include "cpu/kernels/finish.h"
-#include "cpu/kernels/nibbles.h"
 #include "cpu/kernels/read.h"
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
@@ -13,21 +12,6 @@ JAX_GEMV_INLINE void WithFormat(Format format, Run run) {
   if (format == F) return run(std::integral_constant<Format, F>());
   if constexpr (F != Format::kFp8)
     WithFormat<static_cast<Format>(static_cast<int>(F) + 1)>(format, run);
-}
-
-template <Format F>
-void Dot(const Problem& p, const Block& block, Workspace& workspace) {
-#ifdef JAX_GEMV_BYTE_DOTS
-  if constexpr (Bits(F) == 4) {
-    // Measured: from 4 vectors on, floats win by decoding each weight once.
-    if (block.vectors.size < 4) return SumRowsOrRetry<NibbleMethod<F>>(p, block, workspace);
-  }
-#endif
-  if constexpr (IsQuantized(F) && !HasOffsets(F)) {
-    if (block.vectors.size == 1) return SumRowsOrRetry<LateScaleMethod<F>>(p, block, workspace);
-  }
-  WithTileVectors(block.vectors.size,
-                  [&](auto vectors) { SumRows<FloatMethod<F, vectors()>>(p, block, workspace); });
 }
 
 void AnyDot(const Problem& p, const Block& block, Workspace& workspace) {

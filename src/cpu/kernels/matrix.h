@@ -39,6 +39,15 @@ class Matrix {
     return first_ + row * row_bytes_ + column * bits_ / 8;
   }
 
+  // A kernel loads a row's last, partial step whole, along with the start of the next row. Only
+  // where that would pass `end()` does it load this copy instead.
+  template <int64_t kBytes>
+  JAX_GEMV_INLINE const std::byte* Copy(const std::byte* from, std::byte (&copy)[kBytes]) const {
+    std::memset(copy, 0, kBytes);
+    std::memcpy(copy, from, std::min<int64_t>(kBytes, end_ - from));
+    return copy;
+  }
+
   // Asks for the start of every band, which no earlier read has prefetched. GCC drops a call that
   // only prefetches, so this must be inlined.
   JAX_GEMV_INLINE void Start(const Bands& bands, int64_t column) const {
@@ -59,15 +68,6 @@ class Matrix {
   const std::byte* first_;
   const std::byte* end_;
 };
-
-// A kernel loads a row's last, partial step whole, along with the start of the next row. Only where
-// that would pass the matrix's `end` does it load this copy instead.
-template <int64_t kBytes>
-[[gnu::noinline, gnu::cold]] void CopyUpTo(const std::byte* end, const std::byte* from,
-                                           std::byte (&copy)[kBytes]) {
-  std::memset(copy, 0, kBytes);
-  std::memcpy(copy, from, std::min<int64_t>(kBytes, end - from));
-}
 
 inline constexpr int64_t kBandScales = std::extent_v<decltype(Workspace::scales), 1>;
 

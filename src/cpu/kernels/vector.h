@@ -36,21 +36,32 @@ using Ints = Vec<int32_t>;
 using Words = Vec<uint32_t>;
 using Halves = Vec<uint16_t, kRegisterBytes / 2>;  // As many lanes as `Floats`.
 
+// GCC sometimes sends a `memcpy` into a register through the stack.
+template <typename V>
+struct [[gnu::packed, gnu::may_alias]] Unaligned {
+  V value;
+};
+
 template <typename V>
 JAX_GEMV_INLINE V Load(const void* from) {
-  V value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Unaligned<V>*>(from)->value;
 }
 
 template <typename V>
 JAX_GEMV_INLINE void Store(void* to, V value) {
-  std::memcpy(to, &value, sizeof value);
+  static_cast<Unaligned<V>*>(to)->value = value;
 }
 
 template <typename T>
 JAX_GEMV_INLINE void AddTo(T* sums, Vec<T> terms) {
   Store(sums, Load<Vec<T>>(sums) + terms);
+}
+
+// `= {}` would clear them in memory, in pieces too narrow to load back at once.
+template <typename V, size_t kRows, size_t kColumns>
+JAX_GEMV_INLINE void Clear(V (&registers)[kRows][kColumns]) {
+  JAX_GEMV_UNROLL
+  for (size_t i = 0; i < kRows * kColumns; ++i) registers[i / kColumns][i % kColumns] = V{};
 }
 
 template <typename T>

@@ -1,4 +1,4 @@
-// cpu_dot on 4-bit codes, in integers.
+// The way in which cpu_dot multiplies 4-bit codes: in integers.
 //
 // Widening nibbles to floats takes longer than reading them. So each 16 elements of x are written,
 // once, as a power of two times 24-bit integers, and those as three signed bytes. The codes then
@@ -9,7 +9,7 @@
 // `SumRowsOrRetry` then computes in floats.
 #pragma once
 
-#include "cpu/kernels/dot.h"
+#include "cpu/kernels/float_methods.h"
 
 #ifdef JAX_GEMV_BYTE_DOTS
 
@@ -23,7 +23,7 @@ struct NibbleMethod {
   static constexpr int kRows = 4;
   static constexpr int64_t kPerLane = 16;  // Two words of codes.
   static constexpr int64_t kStep = kPerLane * kLanes<float>;
-  static constexpr int64_t kRun = 128 * kStep;
+  static constexpr int64_t kStepsPerRun = 128;
 
   struct Step {
     // [digit, least significant first][word, then nibble]; a byte lines up with its code.
@@ -87,15 +87,12 @@ struct NibbleMethod {
 
   // Past the end of a row the digits are 0, so a partial step needs nothing more.
   template <bool kPartial>
-  JAX_GEMV_INLINE static void Add(const std::byte* const (&weights)[kRows], const Rows<kRows>& rows,
-                                  const Step* const (&vectors)[1], int64_t step,
-                                  int64_t /*columns*/, Floats (&sums)[1][4]) {
-    const Step& x = vectors[0][step];
-    const float* scales = rows.scales + rows.groups[step * (kStep / kBlock)];
+  JAX_GEMV_INLINE static void Add(const Operands<NibbleMethod>& in, Floats (&sums)[1][4]) {
+    const Step& x = *in.x[0];
     JAX_GEMV_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const auto a = Load<Floats>(weights[r]);
-      const auto b = Load<Floats>(weights[r] + kRegisterBytes);
+      const auto a = Load<Floats>(in.weights[r]);
+      const auto b = Load<Floats>(in.weights[r] + kRegisterBytes);
       const auto first = Words(Shuffle<UnzipPieces<0>>(a, b));
       const auto second = Words(Shuffle<UnzipPieces<1>>(a, b));
       constexpr uint32_t kLow = 0x0f0f0f0f;
@@ -107,7 +104,7 @@ struct NibbleMethod {
       exact += DotBytes<0>(codes, x.digits[0]);
       if (F == Format::kInt4) exact -= x.bias;
 
-      const float* scale = scales + r * kBandScales;
+      const float* scale = in.scales + r * kBandScales;
       Floats& sum = sums[0][r];
       sum = Fma(ToFloats(Ints(exact)) * x.unit, Pick(scale, x.groups), sum);
       if (HasOffsets(F)) sum = Fma(x.sum, Pick(scale + Workspace::kOffsets, x.groups), sum);

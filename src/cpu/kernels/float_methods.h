@@ -1,0 +1,89 @@
+// The ways in which cpu_dot multiplies a tile in floats.
+//
+// A method takes `kStep` columns of `kRows` rows and `kVectors` vectors at a time. `Prepare` turns
+// elements of x into `Step`s, once, and `Add` adds one step's products to the tile's sums.
+#pragma once
+
+#include "cpu/kernels/decoders.h"
+#include "cpu/kernels/matrix.h"
+
+namespace jax_gemv::cpu::JAX_GEMV_ISA {
+
+// What `Add` reads.
+template <typename Method>
+struct Operands {
+  const std::byte* weights[Method::kRows];
+  const float* scales;  // Of the first row and column, in `Workspace::scales`.
+  const typename Method::Step* x[Method::kVectors];
+  int64_t
+      columns;  // How many count, in a partial step. Beyond them x is 0, but weights may be NaN.
+};
+
+// Decodes and scales each weight. It serves every format, and is exact about NaN and infinity.
+template <Format F, int V>
+struct FloatMethod {
+  using T = Sum<F>;
+  static constexpr Format kFormat = F;
+  static constexpr int kVectors = V;
+  // As many as leave a register for each sum, for a part of each row, and for the decoder's needs.
+  static constexpr int kRows = std::min(4, (kRegisters - (Bits(F) == 4 ? 4 : 1)) / (V + 1));
+  static constexpr int64_t kStep = kBlock;
+  // A lane's rounding error grows with the number of its terms, so it gets 128 and starts afresh.
+  static constexpr int64_t kStepsPerRun = 128 / kParts<F>;
+
+  struct Step {
+    Vec<T> parts[kParts<F>];
+  };
+
+  static void Prepare(const Problem& p, Range x, const int32_t* /*groups*/, Step* steps) {
+    T* values = reinterpret_cast<T*>(steps);
+    steps[(x.size - 1) / kStep] = {};
+    Widen(p.x, p.x_type, x, values);
+    ToDecodedOrder<F>(values, RoundUp(x.size, kStep));
+  }
+
+  template <bool kPartial>
+  JAX_GEMV_INLINE static void Add(const Operands<FloatMethod>& in, Vec<T> (&sums)[V][4]) {
+    JAX_GEMV_UNROLL
+    for (int64_t part = 0; part < kParts<F>; ++part) {
+      Vec<T> w[kRows];
+      JAX_GEMV_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        w[r] = Weights<F>(in.weights[r], part, in.scales + r * kBandScales);
+        if (kPartial) w[r] = ZeroFrom<F>(in.columns, part, w[r]);
+      }
+      JAX_GEMV_UNROLL
+      for (int v = 0; v < V; ++v) {
+        JAX_GEMV_UNROLL
+        for (int r = 0; r < kRows; ++r) sums[v][r] = Fma(w[r], in.x[v]->parts[part], sums[v][r]);
+      }
+    }
+  }
+};
+
+// For one vector it is cheaper to scale a block's sum than each of its weights.
+template <Format F>
+struct LateScaleMethod : FloatMethod<F, 1> {
+  static_assert(FloatMethod<F, 1>::kRows == 4 && !HasOffsets(F));
+
+  template <bool kPartial>
+  JAX_GEMV_INLINE static void Add(const Operands<LateScaleMethod>& in, Floats (&sums)[1][4]) {
+    Floats unscaled[4];
+    JAX_GEMV_UNROLL
+    for (int64_t part = 0; part < kParts<F>; ++part) {
+      const Floats x = in.x[0]->parts[part];
+      JAX_GEMV_UNROLL
+      for (int r = 0; r < 4; ++r) {
+        Floats codes = Decode<F>(in.weights[r], part);
+        if (kPartial) codes = ZeroFrom<F>(in.columns, part, codes);
+        unscaled[r] = part == 0 ? codes * x : Fma(codes, x, unscaled[r]);
+      }
+    }
+    JAX_GEMV_UNROLL
+    for (int r = 0; r < 4; ++r) {
+      sums[0][r] = Fma(unscaled[r], Splat(in.scales[r * kBandScales]), sums[0][r]);
+    }
+  }
+};
+
+}  // namespace jax_gemv::cpu::JAX_GEMV_ISA
