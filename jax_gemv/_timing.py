@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from . import _native
@@ -90,13 +91,31 @@ def cold_copies(matrix: Any) -> list[Any]:
     return [jax.tree.map(jnp.array, matrix) for _ in range(count)]
 
 
-def _after(result: Any, x: jax.Array) -> jax.Array:
-    """`x`, but not before `result`: XLA's CPU runtime overlaps whatever has no data dependence."""
-    value = jax.tree.leaves(result)[0].ravel()[:1].astype(jnp.float32).reshape((1,) * x.ndim)
-    corner = x[(slice(1),) * x.ndim]
-    return lax.dynamic_update_slice(
-        x, jnp.where(value == -1.2345e37, -corner, corner), [0] * x.ndim
-    )
+@functools.cache
+def _cpu_target(name: str) -> str:
+    handler = _native.load("_cpu").timing_handlers()[name]
+    jax.ffi.register_ffi_target(_native.target(name), handler, platform="cpu")
+    return _native.target(name)
+
+
+def _cpu_pass(product: Callable[[Any, jax.Array], Any], copies: list[Any], carry: Any) -> Any:
+    """XLA's CPU runtime ignores barriers and overlaps independent work, but can't see into a call."""
+    x, _ = carry
+    like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    after = jax.ffi.ffi_call(_cpu_target("after"), like, input_output_aliases={0: 0})
+    for copy in copies:
+        x = after(x, *jax.tree.leaves(product(copy, x)))
+    return x, []
+
+
+def _gpu_pass(product: Callable[[Any, jax.Array], Any], copies: list[Any], carry: Any) -> Any:
+    """Barriers cost no launch. They keep the order, and keep work on a matrix inside the loop."""
+    x, results = carry[0], []
+    for copy in copies:
+        copy, x = lax.optimization_barrier((copy, x))
+        x, result = lax.optimization_barrier((x, product(copy, x)))
+        results.append(result)
+    return x, results
 
 
 def _seconds(run: Callable[[], object]) -> float:
@@ -115,40 +134,30 @@ def compiled(product: Callable[..., Any], copies: Sequence[Any], x: Any, *rest: 
     result = jax.block_until_ready(once(copies[0], x, *rest))
     seconds = _seconds(lambda: jax.block_until_ready(once(copies[0], x, *rest)))
     copies = list(copies[: math.ceil(PASS_SECONDS / seconds)])
-    on_cpu = _on_cpu()
+    one_pass, results = (_cpu_pass, []) if _on_cpu() else (_gpu_pass, [result] * len(copies))
 
-    def loop(passes: Any, copies: list[Any], x: Any, rest: Any, result: Any) -> Any:
-        def one_pass(_: Any, carry: Any) -> Any:
-            x, results = carry[0], []
-            for copy in copies:
-                # Tied to `x`, no work on the matrix can be hoisted out of the loop.
-                copy, x = lax.optimization_barrier((copy, x))
-                results.append(product(copy, x, *rest))
-                if on_cpu:
-                    x = _after(results[-1], x)
-                else:
-                    x, results[-1] = lax.optimization_barrier((x, results[-1]))
-            return x, results
+    def loop(passes: jax.Array, copies: list[Any], carry: Any, rest: Any) -> Any:
+        def body(_: jax.Array, carry: Any) -> Any:
+            return one_pass(lambda copy, x: product(copy, x, *rest), copies, carry)
 
-        return lax.fori_loop(0, passes, one_pass, (x, [result] * len(copies)))
+        return lax.fori_loop(0, passes, body, carry)
 
-    operands = (copies, x, rest, result)
-    run = jax.jit(loop).lower(1, *operands).compile()
-    return Contender(
-        lambda passes: jax.block_until_ready(run(passes, *operands)), len(copies), result
-    )
+    operands = (copies, (x, results), rest)
+    executable = jax.jit(loop).lower(np.int32(1), *operands).compile()
+
+    def run(passes: int) -> None:
+        jax.block_until_ready(executable(np.int32(passes), *operands))
+
+    return Contender(run, len(copies), result)
 
 
-@functools.cache
-def _streaming_read() -> Callable[..., Any]:
-    name = _native.target("read")
-    jax.ffi.register_ffi_target(name, _native.load("_cpu").read_handler(), platform="cpu")
-    return jax.ffi.ffi_call(name, jax.ShapeDtypeStruct((), jnp.uint32))
+def _read(words: jax.Array, x: jax.Array) -> Any:
+    return jax.ffi.ffi_call(_cpu_target("read"), jax.ShapeDtypeStruct((), jnp.uint32))(words, x)
 
 
 def memory_limit() -> Contender:
     """Its time is seconds per byte: of a streaming read on the CPU, and of a copy on a GPU."""
-    move, trips, size = (_streaming_read(), 1, 16) if _on_cpu() else (jnp.bitwise_xor, 2, 64)
+    move, trips, size = (_read, 1, 16) if _on_cpu() else (jnp.bitwise_xor, 2, 64)
     words = jnp.arange(size << 20, dtype=jnp.uint32)
     contender = compiled(move, cold_copies(words), jnp.ones(1, jnp.uint32))
     return Contender(contender.run, contender.products * trips * words.nbytes)
@@ -156,6 +165,7 @@ def memory_limit() -> Contender:
 
 def _passes_per_sample(contender: Contender) -> int:
     passes = 1
+    contender.run(passes)  # A first run is slow.
     while (seconds := _seconds(functools.partial(contender.run, passes))) < SAMPLE_SECONDS / 2:
         passes = math.ceil(passes * SAMPLE_SECONDS / seconds)
     return math.ceil(passes * SAMPLE_SECONDS / seconds)

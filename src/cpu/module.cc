@@ -21,7 +21,12 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remai
                 [&](const Call& call) { RunProduct(call, *CurrentIsa().routines, Borrow(pool)); });
 }
 
-// `after` is not read: it lets a benchmark put the calls in sequence.
+// For timing: its result is its first operand, in place, but only once the others are ready.
+ffi::Error After(ffi::RemainingArgs /*operands*/, ffi::RemainingRets /*results*/) {
+  return ffi::Error::Success();
+}
+
+// For timing: memory's limit. `after` is not read; it only puts the calls in sequence.
 ffi::Error Read(ffi::ThreadPool pool, ffi::Buffer<ffi::U32> words, ffi::AnyBuffer /*after*/,
                 ffi::ResultBufferR0<ffi::U32> sum) {
   *sum->typed_data() = StreamingRead({words.typed_data(), words.element_count()},
@@ -33,12 +38,25 @@ XLA_FFI_DEFINE_HANDLER(
     kProduct, Product,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 
+XLA_FFI_DEFINE_HANDLER(kAfter, After, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
+
 XLA_FFI_DEFINE_HANDLER(kRead, Read,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
                            .Arg<ffi::Buffer<ffi::U32>>()
                            .Arg<ffi::AnyBuffer>()
                            .Ret<ffi::BufferR0<ffi::U32>>());
+
+nb::capsule Capsule(XLA_FFI_Handler* handler) {
+  return nb::capsule(reinterpret_cast<void*>(handler));
+}
+
+nb::dict TimingHandlers() {
+  nb::dict handlers;
+  handlers["after"] = Capsule(kAfter);
+  handlers["read"] = Capsule(kRead);
+  return handlers;
+}
 
 template <typename Entries>
 nb::list Names(const Entries& entries) {
@@ -57,8 +75,8 @@ nb::dict LaunchCountsByName() {
 }  // namespace
 
 NB_MODULE(_cpu, m) {
-  m.def("handler", [] { return nb::capsule(reinterpret_cast<void*>(kProduct)); });
-  m.def("read_handler", [] { return nb::capsule(reinterpret_cast<void*>(kRead)); });
+  m.def("handler", [] { return Capsule(kProduct); });
+  m.def("timing_handlers", TimingHandlers);
   m.def("kernels", [] { return Names(kKernels); });
   m.def("launch_counts", LaunchCountsByName);
   m.def("isas", [] { return Names(Isas()); });
