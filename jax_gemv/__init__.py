@@ -12,6 +12,7 @@ __path__ = _pkgutil.extend_path(__path__, __name__)
 from . import _native
 from ._accelerate import accelerate
 from ._api import matvec, vecmat
+from ._autotune import autotune
 from ._blas import gemv
 from ._dot_general import dot_general
 from ._explain import explain
@@ -25,6 +26,7 @@ __all__ = [
     "QuantizedMatrix",
     "Tuning",
     "accelerate",
+    "autotune",
     "dot_general",
     "explain",
     "gemv",

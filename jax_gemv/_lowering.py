@@ -1,7 +1,6 @@
 """Lowers a product: only now are the device, and the shapes after `vmap` and sharding, known."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,15 +15,26 @@ from ._layout import NoKernel, lay_out
 from ._plan import Plan, record
 from ._reference import reference
 from ._select import refused, select
-from ._sharding import explicit_axes, in_auto_mode, per_shard
+from ._sharding import explicit_axes, in_auto_mode, per_shard, shards
 
 _WIDENINGS = {"bf16": jnp.bfloat16, "f16": jnp.float16}
 
 
+def _source(value: Any, is_explicit: bool) -> Any:
+    """The operation that makes `value`, or None for an argument."""
+    op = (
+        value.owner.operation
+        if isinstance(value.owner, mlir.ir.Operation | mlir.ir.OpView)
+        else None
+    )
+    if op is not None and is_explicit and op.name == "sdy.sharding_constraint":
+        return _source(op.operands[0], False)  # JAX restates each result's explicit sharding.
+    return op
+
+
 def _look_through(a: Any, aval: Any, form: Form) -> tuple[Any, Any, Form]:
     """Reads a transposed or widened matrix at its source: XLA can't fuse those into our call."""
-    while isinstance(a.owner, mlir.ir.Operation | mlir.ir.OpView):
-        op = a.owner.operation
+    while (op := _source(a, bool(explicit_axes(aval.sharding.mesh)))) is not None:
         if op.name == "stablehlo.transpose":
             axes, form = form.axes.a, form.transposed(op.attributes["permutation"])
             order = [axes.index(axis) for axis in form.axes.a]
@@ -65,7 +75,8 @@ def _on_one_device(operands: Operands, form: Form, device: Device) -> jax.Array:
         return _leave_to_xla(operands, form, str(why))
     problem = layout.problem
     candidate, reason = select(problem, device, form.kernel)
-    record(Plan(candidate.kernel, reason, str(problem), problem, device, form.kernel is not None))
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), operands)
+    record(Plan(candidate.kernel, reason, str(problem), problem, device, (shapes, form)))
     if candidate.kernel == "xla":
         multiply_sum = bool(candidate.launch.params["multiply_sum"])
         return reference(operands, form.replace(out_sharding=None), multiply_sum=multiply_sum)
@@ -75,27 +86,28 @@ def _on_one_device(operands: Operands, form: Form, device: Device) -> jax.Array:
 def _devices_to_split_over(ctx: mlir.LoweringRuleContext) -> int:
     context: Any = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
-        sizes = context.mesh.shape.items()
-        return math.prod(size for name, size in sizes if name not in context.manual_axes)
+        return context.mesh.size // shards(context.mesh, context.manual_axes)
     return getattr(context, "num_devices", 1)
 
 
-def lower(platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, form: Form) -> Any:
+def _device(ctx: mlir.LoweringRuleContext) -> Device:
+    platforms = ctx.platforms or ctx.module_context.platforms
+    if ctx.module_context.lowering_parameters.for_export or len(platforms) > 1:
+        return Other("any device", "an exported function holds only XLA's own operations")
+    if getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) not in (None, "device"):
+        return Other("the host", "compute_on moves the product off the device")
     recorder = _context.explanation.value
-    device = recorder and recorder.device
-    if ctx.module_context.lowering_parameters.for_export:
-        device = Other("any device", "an exported function holds only XLA's own operations")
-    elif device is None:
-        device = _native.device_of(platform or ctx.module_context.platforms[0])
+    return (recorder and recorder.device) or _native.device_of(platforms[0])
 
+
+def lower(ctx: mlir.LoweringRuleContext, *values: Any, form: Form) -> Any:
     avals: Sequence[Any] = ctx.avals_in
     if form.kernel is None and form.format is None:
         a, aval, form = _look_through(values[0], avals[0], form)
         values, avals = (a, *values[1:]), (aval, *avals[1:])
     sharding = ctx.avals_out[0].sharding
-    explicit = math.prod(sharding.mesh.shape[name] for name in explicit_axes(sharding.mesh))
-    is_automatic = _devices_to_split_over(ctx) > explicit
-    run = functools.partial(_on_one_device, device=device)
+    is_automatic = _devices_to_split_over(ctx) > shards(sharding.mesh, explicit_axes(sharding.mesh))
+    run = functools.partial(_on_one_device, device=_device(ctx))
 
     def product(*arrays: jax.Array) -> jax.Array:
         operands = form.axes.fill(arrays)

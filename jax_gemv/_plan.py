@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from . import _context
 from ._device import Device
+from ._form import Form, Operands
 from ._problem import Problem
 
 
@@ -27,7 +28,7 @@ class Plan:
     _product: str = field(repr=False)
     _problem: Problem | None = field(default=None, repr=False)
     _device: Device | None = field(default=None, repr=False)
-    _forced: bool = field(default=False, repr=False)
+    _call: tuple[Operands, Form] | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(eq=False)

@@ -185,8 +185,5 @@ def _weight_cotangents(
 batching.fancy_primitive_batchers[product_p] = _batch
 ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
-for _platform in ("cpu", "cuda", None):
-    # A cached lowering is emitted as a function, and could not see where its operands come from.
-    mlir.register_lowering(
-        product_p, functools.partial(lower, _platform), platform=_platform, cacheable=False
-    )
+# A cached lowering is emitted as a function, and could not see where its operands come from.
+mlir.register_lowering(product_p, lower, cacheable=False)

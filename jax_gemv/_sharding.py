@@ -37,6 +37,10 @@ def explicit_axes(mesh: jax.sharding.AbstractMesh) -> tuple[str, ...]:
     return tuple(name for name, kind in kinds if kind == AxisType.Explicit)
 
 
+def shards(mesh: Any, names: Iterable[str]) -> int:
+    return math.prod(mesh.shape[name] for name in names)
+
+
 def canonical_sharding(sharding: Any, ndim: int, *operands: Any) -> NamedSharding | None:
     """`out_sharding` on an abstract mesh, with an entry for each of the result's axes."""
     if sharding is None:
@@ -101,12 +105,12 @@ def _plan_split(operands: Operands, form: Form, out_sharding: NamedSharding) -> 
     for axis, stored in zip(form.axes.a, operands.a.shape, strict=True):
         if axis not in split:
             continue
-        shards, unit = math.prod(mesh.shape[name] for name in split[axis]), 1
+        unit = 1
         if form.format and axis == form.axes.a[-1]:
             stored *= 8 // FORMATS[form.format].bits
             groups = operands.scales.shape[-1]
             unit = BLOCK if groups == 1 else stored // groups
-        if sizes[axis] != stored or stored % (shards * unit):
+        if sizes[axis] != stored or stored % (shards(mesh, split[axis]) * unit):
             raise NoKernel("the shards cut through the matrix's groups or its block")
     for axis, names in _split(form.out_axes, out_sharding).items():
         used = {name for names in split.values() for name in names}
@@ -129,7 +133,8 @@ def per_shard(
         whole_rows = _spec(form.axes.a[:-1], split)
         specs = specs._replace(scales=whole_rows, offsets=specs.offsets and whole_rows)
     out_spec = _spec(form.out_axes, split)
-    shape = NamedSharding(mesh, out_spec).shard_shape(form.out_shape)
+    sizes = zip(form.out_axes, form.out_shape, strict=True)
+    shape = tuple(size // shards(mesh, split.get(axis, ())) for axis, size in sizes)
     form = form.replace(out_shape=shape, out_sharding=None)
 
     def shard(local: Operands) -> jax.Array:

@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -89,6 +89,22 @@ class Tuning(Tabular):
             )
             for entry in self._entries.values()
         ]
+
+
+def pinned(device: Cpu | Gpu, picked: Mapping[Problem, Candidate]) -> Tuning:
+    """A tuning that runs each problem as its candidate, with estimates in place of measurements."""
+    return Tuning(
+        Entry(
+            device.name,
+            problem,
+            c.kernel,
+            dict(c.launch.params),
+            c.launch.seconds,
+            c.kernel,
+            c.launch.seconds,
+        )
+        for problem, c in picked.items()
+    )
 
 
 @functools.cache
