@@ -1,0 +1,201 @@
+"""Greedy decoding of a Llama model, with every projection through `jax_gemv.matvec`.
+
+pip install ".[examples]"
+python examples/decode.py "The capital of France is" --weights int4
+"""
+
+import argparse
+import functools
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import jax_gemv
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+GROUP_SIZE = 32
+
+Weights = dict[str, Any]
+Matvec = Callable[[Any, Array], Array]
+
+
+@dataclass(frozen=True)
+class Config:
+    layers: int
+    kv_heads: int
+    head_size: int
+    rope_theta: float
+    norm_epsilon: float
+
+
+def find(model: str) -> Path:
+    """A folder as it is, or a download from the Hugging Face hub."""
+    if not Path(model).is_dir():
+        import huggingface_hub
+
+        model = huggingface_hub.snapshot_download(model, allow_patterns=FILES)
+    if missing := [name for name in FILES if not Path(model, name).exists()]:
+        raise ValueError(f"{model} lacks {', '.join(missing)}. Pass a small Llama model's folder.")
+    return Path(model)
+
+
+def load(folder: Path, format: str = "bf16") -> tuple[Config, Weights]:
+    """The weights by their checkpoint's names, with the matrices in `format`."""
+    from safetensors.flax import load_file
+
+    config = json.loads((folder / "config.json").read_bytes())
+    rope = config.get("rope_parameters") or config
+    is_scaled = config.get("rope_scaling") or rope.get("rope_type", "default") != "default"
+    has_bias = config.get("attention_bias") or config.get("mlp_bias")
+    if config["model_type"] != "llama" or is_scaled or has_bias:
+        raise ValueError(f"{folder} isn't a plain Llama model, without biases or scaled RoPE.")
+
+    def convert(w: Array) -> Any:
+        if w.ndim == 1:
+            return w.astype(jnp.float32)
+        if format == "bf16":
+            return w.astype(jnp.bfloat16)
+        return jax_gemv.quantize(w, format, group_size=GROUP_SIZE)
+
+    tensors = {
+        name.removeprefix("model.").removesuffix(".weight"): convert(w)
+        for name, w in load_file(folder / "model.safetensors").items()
+    }
+    layers: list[Weights] = [{} for _ in range(config["num_hidden_layers"])]
+    for name in [name for name in tensors if name.startswith("layers.")]:
+        layers[int(name.split(".")[1])][name.split(".")[-1]] = tensors.pop(name)
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    sizes = len(layers), config["num_key_value_heads"], head_size
+    return Config(*sizes, rope["rope_theta"], config["rms_norm_eps"]), tensors | {"layers": layers}
+
+
+def normalize(config: Config, x: Array, gain: Array) -> Array:
+    return x * lax.rsqrt(jnp.mean(x * x) + config.norm_epsilon) * gain
+
+
+def rotate(config: Config, x: Array, position: Array) -> Array:
+    half = config.head_size // 2
+    angles = position * config.rope_theta ** (-jnp.arange(half, dtype=jnp.float32) / half)
+    first, second, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def layer(
+    config: Config, matvec: Matvec, w: Weights, x: Array, cache: Any, position: Array
+) -> tuple[Array, Any]:
+    """One transformer block. Activations stay in f32, whatever the weights' format."""
+    heads = (config.kv_heads, -1, config.head_size)
+    h = normalize(config, x, w["input_layernorm"])
+    query = rotate(config, matvec(w["q_proj"], h).reshape(heads), position)
+    key = rotate(config, matvec(w["k_proj"], h).reshape(heads), position)
+    value = matvec(w["v_proj"], h).reshape(heads)
+    keys = lax.dynamic_update_slice_in_dim(cache[0], key, position, axis=1)
+    values = lax.dynamic_update_slice_in_dim(cache[1], value, position, axis=1)
+
+    scores = jnp.einsum("gqd,gtd->gqt", query, keys, precision="highest") * config.head_size**-0.5
+    attention = jax.nn.softmax(jnp.where(jnp.arange(keys.shape[1]) <= position, scores, -jnp.inf))
+    attended = jnp.einsum("gqt,gtd->gqd", attention, values, precision="highest")
+    x += matvec(w["o_proj"], attended.ravel())
+
+    h = normalize(config, x, w["post_attention_layernorm"])
+    gated = jax.nn.silu(matvec(w["gate_proj"], h)) * matvec(w["up_proj"], h)
+    return x + matvec(w["down_proj"], gated), (keys, values)
+
+
+def embed(weights: Weights, token: Array) -> Array:
+    return weights["embed_tokens"][token].astype(jnp.float32)
+
+
+def logits(config: Config, matvec: Matvec, weights: Weights, x: Array) -> Array:
+    head = weights.get("lm_head", weights["embed_tokens"])
+    return matvec(head, normalize(config, x, weights["norm"]))
+
+
+def step(
+    config: Config, matvec: Matvec, weights: Weights, caches: Any, token: Array, position: Array
+) -> tuple[Array, Any]:
+    """The logits after `token`, and the new caches."""
+    x, new_caches = embed(weights, token), []
+    for w, cache in zip(weights["layers"], caches, strict=True):
+        x, cache = layer(config, matvec, w, x, cache, position)
+        new_caches.append(cache)
+    return logits(config, matvec, weights, x), new_caches
+
+
+def empty_caches(config: Config, length: int) -> list[tuple[Array, Array]]:
+    shape = (config.kv_heads, length, config.head_size)
+    return [(jnp.zeros(shape, "f4"), jnp.zeros(shape, "f4")) for _ in range(config.layers)]
+
+
+def decode(
+    step: Callable[..., Any], weights: Weights, caches: Any, prompt: list[int], count: int
+) -> tuple[list[int], float]:
+    """The next `count` tokens, and tokens per second after the first step, which compiles."""
+    tokens, started = list(prompt), 0.0
+    steps = len(prompt) + count - 1
+    for position in range(steps):
+        scores, caches = step(weights, caches, tokens[position], position)
+        best = int(jax.device_get(scores).argmax())
+        if position + 1 >= len(prompt):
+            tokens.append(best)
+        started = started or time.perf_counter()
+    return tokens[len(prompt) :], (steps - 1) / (time.perf_counter() - started)
+
+
+def generate(
+    config: Config, matvec: Matvec, weights: Weights, prompt: list[int], count: int
+) -> tuple[list[int], float]:
+    compiled = jax.jit(functools.partial(step, config, matvec), donate_argnums=1)
+    return decode(compiled, weights, empty_caches(config, len(prompt) + count), prompt, count)
+
+
+def dense(w: Any) -> Array:
+    return w.dequantize() if isinstance(w, jax_gemv.QuantizedMatrix) else w
+
+
+PLAIN_JAX: dict[str, Matvec] = {
+    "multiply and sum": lambda w, x: (dense(w).astype(jnp.float32) * x).sum(-1),
+    "jnp.matmul": lambda w, x: jnp.matmul(dense(w), x, precision="highest"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Greedy decoding on jax_gemv.matvec.")
+    parser.add_argument("prompt", nargs="?", default="The capital of France is")
+    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
+    parser.add_argument("--weights", choices=["bf16", "int8", "int4"], default="bf16")
+    parser.add_argument("--tokens", type=int, default=24, help="how many to generate")
+    arguments = parser.parse_args()
+    if arguments.tokens < 1 or not arguments.prompt:
+        parser.error("give a prompt, and at least 1 for --tokens")
+    try:
+        from tokenizers import Tokenizer
+
+        folder = find(arguments.model)
+        config, weights = load(folder, arguments.weights)
+    except ImportError as error:
+        parser.error(f'{error}. Install the example\'s needs: pip install ".[examples]"')
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    prompt = tokenizer.encode(arguments.prompt).ids
+
+    tokens, speed = generate(config, jax_gemv.matvec, weights, prompt, arguments.tokens)
+    print(tokenizer.decode(prompt + tokens))
+    print(f"\n{speed:7.1f} tokens/s  jax_gemv.matvec, {arguments.weights} weights", flush=True)
+    for name, matvec in PLAIN_JAX.items():
+        same, plain_speed = generate(config, matvec, weights, prompt, arguments.tokens)
+        verdict = "the same tokens" if same == tokens else "other tokens"
+        print(f"{plain_speed:7.1f} tokens/s  plain JAX, {name}: {verdict}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
