@@ -1,0 +1,100 @@
+"""The examples, as a user runs them."""
+
+import concurrent.futures
+import re
+import socket
+
+import decode
+import decode_scan
+import jax
+import numpy as np
+import oracle
+import pytest
+from backends import CPU, EMULATOR
+from processes import ROOT, python
+
+import jax_gemv
+
+EXAMPLES = ROOT / "examples"
+# Greedy decoding in float32 continues "The capital of France is" with these.
+EXPECTED = [7042, 30, 7042, 314, 260, 3995, 2240, 281, 4649, 284, 260, 3575]
+EXPECTED += [282, 260, 3432, 6151, 282, 260, 414, 11602, 367, 7042, 30, 198]
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return decode.find(decode.MODEL)
+
+
+@pytest.mark.model
+def test_each_way_to_write_the_decoder_gives_the_expected_tokens(cpu, folder):
+    for name, run in decode_scan.decoders(*decode.load(folder)).items():
+        before = cpu.launches()["cpu_dot"]
+        assert run()[0] == EXPECTED, name
+        assert cpu.launches()["cpu_dot"] - before == 211 * (5 + 24 - 1), name
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_a_quantized_decoder_agrees_with_plain_jax_on_its_weights(cpu, folder, format):
+    config, weights = decode.load(folder, format)
+    with cpu.runs("cpu_dot"):
+        tokens, _ = decode.generate(config, jax_gemv.matvec, weights, decode_scan.PROMPT, 24)
+    dense = jax.tree.map(decode.dense, weights, is_leaf=lambda w: hasattr(w, "dequantize"))
+    with cpu.runs():
+        plain, _ = decode.generate(config, jax.numpy.matvec, dense, decode_scan.PROMPT, 24)
+    assert tokens == plain
+
+
+@pytest.mark.slow
+@pytest.mark.model
+def test_the_decoder_runs_on_the_cuda_kernels_in_the_emulator(folder):
+    with EMULATOR.active():
+        config, weights = decode.load(folder)
+        before = sum(EMULATOR.launches().values())
+        with CPU.runs():
+            tokens, _ = decode.generate(config, jax_gemv.matvec, weights, decode_scan.PROMPT, 2)
+        assert sum(EMULATOR.launches().values()) - before == 211 * (5 + 2 - 1)
+    assert tokens == EXPECTED[:2]
+
+
+@pytest.mark.slow
+@pytest.mark.model
+def test_the_decoder_prints_its_text_and_speed():
+    text = python(EXAMPLES / "decode.py", "--tokens", 2, "--weights", "int8").stdout
+    assert text.startswith("The capital of France is Paris.") and text.count("the same tokens") == 2
+
+
+def test_the_decoder_names_what_a_folder_lacks(tmp_path):
+    with pytest.raises(ValueError, match=r"lacks config\.json"):
+        decode.find(str(tmp_path))
+
+
+def test_the_quickstart_shows_the_kernel_the_error_and_the_speed():
+    text = python(EXAMPLES / "quickstart.py").stdout
+    assert text.count("kernel    cpu_dot") == 2 and text.count("speed-up") == 4
+    assert [float(error) < 1e-6 for error in re.findall(r"error +(\S+)", text)] == [True, True]
+
+
+def test_the_solver_converges():
+    text = python(EXAMPLES / "solve.py", "--size", 512).stdout
+    assert [float(value) < 1e-4 for value in re.findall(r"residual (\S+)", text)] == [True, True]
+
+
+def test_two_processes_compute_what_one_does(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def run(processes, rank):
+        options = ["--processes", processes, "--rank", rank, "--coordinator", coordinator]
+        saved = tmp_path / f"{processes}.npy"
+        return python(EXAMPLES / "tensor_parallel.py", *options, "--save", saved).stdout
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        first, _ = pool.map(run, [2, 2], [0, 1])
+    run(1, 0)
+    assert "On each of 2 devices" in first and first.count("cpu_dot") == 2
+    assert "2048x1024" in first and "1024x2048" in first
+    one, two = (oracle.wide(np.load(tmp_path / f"{count}.npy")) for count in (1, 2))
+    np.testing.assert_allclose(two, one, atol=1e-5 * np.abs(one).max())
