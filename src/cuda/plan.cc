@@ -1,7 +1,6 @@
 #include "cuda/plan.h"
 
 #include <bit>
-#include <limits>
 #include <numeric>
 
 #include "cuda/chunk.h"
@@ -10,8 +9,10 @@ namespace jax_gemv::cuda {
 namespace {
 
 constexpr int kMostSplits = 1 << 16;
-constexpr int kLongestShare = 1 << 30;  // So that a kernel can count along it in 32 bits.
-constexpr int kMostShared = 1 << 20;    // Beyond any device. The launch checks the real limit.
+// Addresses have 64 bits, but tiles, and places along a share, are counted in 32.
+constexpr int kMostTiles = 1 << 30;
+constexpr int kLongestShare = 1 << 30;
+constexpr int64_t kLongestQuantizedRow = int64_t{kBlock} << 30;
 
 bool IsAligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % kChunkBytes == 0;
@@ -19,7 +20,8 @@ bool IsAligned(const void* address) {
 
 int Phases(const Problem& p) {
   const int64_t row_bytes = p.row_stride * Bits(p.format) / 8;
-  return static_cast<int>(Min(kChunkBytes / std::gcd(row_bytes, kChunkBytes), p.rows()));
+  const int64_t period = kChunkBytes / std::gcd(row_bytes, kChunkBytes);
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(Min(period, p.rows()))));
 }
 
 // The most weights by which a row starts after a chunk does.
@@ -57,6 +59,8 @@ Job MakeJob(const Call& call, const Tiling& tiling) {
   const Problem& p = call.problem;
   Require(!IsQuantized(p.format) || IsAligned(p.a), "quantized codes must be aligned to ",
           kChunkBytes, " bytes");
+  Require(!IsQuantized(p.format) || p.row_stride <= kLongestQuantizedRow, "a row of ", p.row_stride,
+          " codes is too long");
 
   // Phases divide the rows: those are outputs, or else parts of the contraction.
   const int phases = tiling.chunked ? Phases(p) : 1;
@@ -66,32 +70,30 @@ Job MakeJob(const Call& call, const Tiling& tiling) {
   Require(share <= kLongestShare, "a contraction of ", p.depth, " needs more than ", tiling.splits,
           " splits");
 
+  const int64_t output_tiles = CeilDiv(outputs, tiling.outputs);
+  const int64_t vector_tiles = CeilDiv(p.vectors, tiling.vectors);
+  const int64_t tiles = p.batch * output_tiles * vector_tiles * phases * tiling.splits;
+  Require(tiles <= kMostTiles, "a launch can't have ", tiles, " tiles");
+
   Job job{};
   job.problem = p;
-  job.output_tiles = CeilDiv(outputs, tiling.outputs);
-  job.vector_tiles = CeilDiv(p.vectors, tiling.vectors);
-  job.phases = phases;
-  job.splits = tiling.splits;
-  job.tiles = p.batch * job.output_tiles * job.vector_tiles * phases * tiling.splits;
+  job.tiles = static_cast<int>(tiles);
+  job.vector_tiles = Divisor(vector_tiles);
+  job.output_tiles = Divisor(output_tiles);
+  job.splits = Divisor(tiling.splits);
+  job.blocks_per_group = Divisor(IsQuantized(p.format) ? p.group_size / kBlock : 1);
+  job.phase_bits = std::countr_zero(static_cast<unsigned>(phases));
   job.share = static_cast<int>(share);
   job.parts = tiling.splits * (p.transposed ? phases : 1);
   if (job.parts > 1) {
-    const int64_t sums = p.batch * p.vectors * p.outputs * job.parts;
-    const int64_t bytes = sums * (p.format == Format::kF64 ? 8 : 4);
+    const int64_t results = p.batch * p.vectors * p.outputs;
+    Require(results <= kMostTiles, results, " results are too many to be summed in parts");
+    const int64_t bytes = results * job.parts * (p.format == Format::kF64 ? 8 : 4);
     Require(call.scratch_bytes >= bytes, job.parts, " partial sums of each output need ", bytes,
             " bytes of scratch, not ", call.scratch_bytes);
     job.partials = call.scratch;
   }
   return job;
-}
-
-Grid::Grid(int64_t blocks, int threads, int64_t shared_bytes)
-    : blocks(static_cast<int>(blocks)),
-      threads(threads),
-      shared_bytes(static_cast<int>(shared_bytes)) {
-  Require(blocks <= std::numeric_limits<int>::max(), "a grid can't have ", blocks, " blocks");
-  Require(shared_bytes <= kMostShared, "a block can't have ", shared_bytes,
-          " bytes of shared memory");
 }
 
 }  // namespace jax_gemv::cuda

@@ -7,25 +7,11 @@
 
 #include "common/call.h"
 #include "common/problem.h"
+#include "cuda/arithmetic.h"
 
 namespace jax_gemv::cuda {
 
 using Stream = void*;
-
-template <typename T>
-JAX_GEMV_SHARED constexpr T Min(T a, std::type_identity_t<T> b) {
-  return a < b ? a : b;
-}
-
-template <typename T>
-JAX_GEMV_SHARED constexpr T CeilDiv(T a, std::type_identity_t<T> b) {
-  return (a + b - 1) / b;
-}
-
-template <typename T>
-JAX_GEMV_SHARED constexpr T RoundUp(T a, std::type_identity_t<T> b) {
-  return CeilDiv(a, b) * b;
-}
 
 // Hands out a call's launch parameters in order, each checked against its range.
 class Parameters {
@@ -54,11 +40,12 @@ struct Tiling {
 // The first argument of every kernel.
 struct Job {
   Problem problem;
-  int64_t tiles;
-  int64_t output_tiles;  // In one phase.
-  int64_t vector_tiles;
-  int phases;  // Rows that are this many apart are aligned alike. 1 unless the tiling is chunked.
-  int splits;
+  int tiles;
+  Divisor vector_tiles;
+  Divisor output_tiles;  // In one phase.
+  Divisor splits;
+  Divisor blocks_per_group;  // Of quantized weights.
+  int phase_bits;  // Rows that are 2^this apart are aligned alike. 0 unless the tiling is chunked.
   int share;       // The length of a split's share of the contraction.
   int parts;       // The partial sums of each output.
   void* partials;  // [parts, batch, vectors, outputs] in the call's scratch, unless `parts` is 1.
@@ -68,11 +55,9 @@ Job MakeJob(const Call& call, const Tiling& tiling);
 
 // Grids have one dimension, since only the first goes beyond 65535.
 struct Grid {
-  Grid(int64_t blocks, int threads, int64_t shared_bytes = 0);
-
   int blocks;
   int threads;
-  int shared_bytes;
+  size_t shared_bytes;
 };
 
 // Adds up the job's partial sums into its result, if it has any. Every launcher ends with this.

@@ -51,7 +51,7 @@ Order OrderNamed(const std::string& name) {
 
 // Of a device's limits, only this one differs among the GPUs that have kernels.
 void SetDevice(const nb::dict& properties) {
-  const auto shared_per_block = nb::cast<int>(properties["shared_per_block"]);
+  const auto shared_per_block = nb::cast<size_t>(properties["shared_per_block"]);
   const std::scoped_lock lock(turn);
   settings.shared_per_block = shared_per_block;
 }

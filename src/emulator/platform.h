@@ -15,7 +15,7 @@
 // NOLINTBEGIN(bugprone-reserved-identifier): CUDA's own names.
 #define __global__
 #define __device__
-#define __launch_bounds__(...)
+#define __maxnreg__(...)
 #define __syncthreads() ::jax_gemv::emulator::Barrier(__LINE__)
 // NOLINTEND(bugprone-reserved-identifier)
 #define threadIdx ::jax_gemv::emulator::thread_index
@@ -65,12 +65,12 @@ void WaitForCopies() {
 }
 
 template <typename T>
-T Shuffle(T value, int lane, int line = __builtin_LINE()) {
+T Shuffle(T value, int lane, int width, int line = __builtin_LINE()) {
   struct Operands {
     T given;
     unsigned source;
     T received;
-  } own{value, static_cast<unsigned>(lane) % kWarp, {}};
+  } own{value, (threadIdx.x & (kWarp - width)) | (lane & (width - 1)), {}};
   const auto exchange = [](std::span<void* const, kWarp> all) {
     for (void* operands : all) {
       auto& each = *static_cast<Operands*>(operands);
@@ -83,7 +83,7 @@ T Shuffle(T value, int lane, int line = __builtin_LINE()) {
 
 template <typename T>
 T ShuffleXor(T value, int mask, int line = __builtin_LINE()) {
-  return Shuffle(value, static_cast<int>(threadIdx.x) ^ mask, line);
+  return Shuffle(value, static_cast<int>(threadIdx.x) ^ mask, kWarp, line);
 }
 
 template <Type kType>

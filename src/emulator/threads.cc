@@ -196,7 +196,7 @@ void JoinWarp(WarpOperation operation, void* operands, int line) {
 void StartCopy(void* target, size_t size, const void* source, size_t bytes) {
   if (bytes > size) Fault("a copy of ", size, " bytes can't read ", bytes);
   Copy& copy = running->copies.emplace_back(Copy{target, size, {}, running->committed_groups});
-  std::memcpy(&copy.data, HostAddress(source, bytes, size), bytes);
+  if (bytes > 0) std::memcpy(&copy.data, HostAddress(source, bytes, size), bytes);
   std::memset(target, kPoison, size);
 }
 

@@ -22,7 +22,7 @@ enum class Order : uint8_t { kAscending, kDescending, kShuffled };
 struct Settings {
   Order order = Order::kAscending;  // Of blocks, of a block's warps, and of a warp's lanes.
   uint32_t seed = 0;
-  int shared_per_block = 48 << 10;
+  size_t shared_per_block = 48 << 10;
 };
 
 // What tests may want to know about the launches so far.

@@ -6,7 +6,7 @@ from functools import partial
 from ..._device import Gpu
 from ..._formats import Format
 from ..._problem import Problem
-from .cost import WARP, Work, ceil_div, registers_for
+from .cost import WARP, Work, ceil_div
 from .search import Family, Shape, kernel, vector_tiles
 from .tiling import Tiling, per_chunk, powers_of_two, sum_bytes
 
@@ -25,7 +25,9 @@ LANES_PER_LINE = 8
 
 
 def registers(format: Format, vectors: int) -> int:
-    return registers_for(MOST_THREADS, 4 if vectors == 1 and not format.quantized else 2)
+    if format.bits == 64 and vectors == 8:
+        return 168
+    return 128 if vectors > 1 or format.quantized else 64
 
 
 def shape(problem: Problem, vectors: int, lanes: int, ways: int, splits: int) -> Shape:
@@ -63,10 +65,11 @@ def refusal(problem: Problem) -> str | None:
 def families(problem: Problem, gpu: Gpu) -> Iterator[Family]:
     for vectors in vector_tiles(problem):
         for lanes in powers_of_two(MOST_THREADS, ceil_div(problem.outputs, per_chunk(problem))):
-            # The deepest block, and the one that takes the whole contraction in one round.
+            # The two deepest blocks, and the one that takes the whole contraction in one round.
             deepest = powers_of_two(MOST_THREADS // lanes, problem.depth)[-1]
             one_round = powers_of_two(deepest, ceil_div(problem.depth, LOADS))[-1]
-            for ways in sorted({max(WARP // lanes, each) for each in (deepest, one_round)}):
+            depths = (deepest, ceil_div(deepest, 2), one_round)
+            for ways in sorted({max(WARP // lanes, each) for each in depths}):
                 yield partial(shape, problem, vectors, lanes, ways)
 
 

@@ -66,11 +66,6 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def registers_for(threads: int, blocks_per_sm: int) -> int:
-    """The most registers that `__launch_bounds__(threads, blocks_per_sm)` lets a thread have."""
-    return 65536 // (threads * blocks_per_sm) // 8 * 8
-
-
 def resident_blocks(work: Work, gpu: Gpu) -> int:
     """How many blocks an SM holds at once, which is 0 if one doesn't fit."""
     if work.shared_bytes > gpu.shared_per_block:

@@ -6,12 +6,13 @@ from functools import partial
 from ..._device import Gpu
 from ..._formats import BLOCK, Format
 from ..._problem import Problem
-from .cost import RESERVED_SHARED, WARP, Work, ceil_div, registers_for
+from .cost import RESERVED_SHARED, WARP, Work, ceil_div
 from .search import Family, Shape, kernel
 from .tiling import Tiling, per_chunk, powers_of_two
 
 MOST_WARPS = 16
 COLUMN_TILES = (1, 3)
+HEADER_BYTES = 128
 # Derived: the vectors take at most this share of shared memory, since the same storage is the L1
 # that buffers loads in flight.
 STAGED_SHARE = 0.6
@@ -39,13 +40,15 @@ SPLIT_INSTRUCTIONS = 64
 COLUMN_INSTRUCTIONS = 8
 
 
-def is_light(format: Format, column_tiles: int) -> bool:
-    """Whether a thread loads half as much at once, so that twice as many fit."""
-    return format.quantized and column_tiles == 1
+def loads(format: Format) -> int:
+    """The chunks that a thread loads at once."""
+    return 4 if format.quantized else 8
 
 
 def registers(format: Format, column_tiles: int) -> int:
-    return registers_for(MOST_WARPS * WARP, 2 if is_light(format, column_tiles) else 1)
+    if format.quantized and column_tiles == 1:
+        return 96 if format.has_offsets else 80
+    return 128
 
 
 def terms_of(problem: Problem) -> int:
@@ -59,11 +62,11 @@ def warp_outputs(problem: Problem) -> int:
     return 64 if problem.transposed else 16
 
 
-def warp_step(problem: Problem, column_tiles: int) -> int:
+def warp_step(problem: Problem) -> int:
     """The length of contraction that a warp loads at once."""
     if problem.transposed:
         return BLOCK
-    return 4 * per_chunk(problem) * (2 if is_light(problem.format, column_tiles) else 4)
+    return 2 * per_chunk(problem) * loads(problem.format)
 
 
 def column_tiles_for(problem: Problem, vectors: int) -> int:
@@ -73,7 +76,7 @@ def column_tiles_for(problem: Problem, vectors: int) -> int:
 def shape(problem: Problem, gpu: Gpu, vectors: int, across: int, ways: int, splits: int) -> Shape:
     format, terms = problem.format, terms_of(problem)
     columns, column_tiles = vectors * terms, column_tiles_for(problem, vectors)
-    step = warp_step(problem, column_tiles)
+    step = warp_step(problem)
     tiling = Tiling(problem, across * warp_outputs(problem), vectors, splits, step)
     threads = across * ways * WARP
     rounds = ceil_div(tiling.share, ways * step)
@@ -100,7 +103,7 @@ def shape(problem: Problem, gpu: Gpu, vectors: int, across: int, ways: int, spli
         blocks=tiling.tiles,
         threads=threads,
         registers=registers(format, column_tiles),
-        shared_bytes=max(steps * step_bytes, sums_bytes),
+        shared_bytes=HEADER_BYTES + max(steps * step_bytes, sums_bytes),
         rounds=rounds,
         instructions=instructions,
         block_bytes=tiling.weight_bytes + tiling.x_bytes,
@@ -125,7 +128,7 @@ def families(problem: Problem, gpu: Gpu) -> Iterator[Family]:
     # The vectors are spread evenly over as few passes as each size of tile allows.
     passes = {ceil_div(problem.vectors, 8 * tiles // terms_of(problem)) for tiles in COLUMN_TILES}
     for vectors in sorted({ceil_div(problem.vectors, count) for count in passes}):
-        steps = ceil_div(problem.depth, warp_step(problem, column_tiles_for(problem, vectors)))
+        steps = ceil_div(problem.depth, warp_step(problem))
         for across in powers_of_two(MOST_WARPS, ceil_div(problem.outputs, warp_outputs(problem))):
             for ways in sorted(
                 {min(each, steps) for each in powers_of_two(MOST_WARPS // across, steps)}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ..._device import Gpu
+from ..._formats import BLOCK
 from ..._problem import Problem
 from ..base import Kernel, Launch
 from .cost import Work, combine_seconds, estimate, resident_blocks
@@ -13,10 +14,9 @@ from .tiling import Tiling
 # Published: `cp.async` and the `mma` shapes that we use came with sm_80, and the module holds no
 # older code.
 OLDEST_CAPABILITY = 80
-# Published: CUDA's limit on a grid's first dimension.
-MOST_BLOCKS = 2**31 - 1
-# Derived: kernels count along a share of the contraction in 32 bits.
-LONGEST_SHARE = 2**30
+# Derived: kernels count tiles, results in parts, blocks of a quantized row, and places along a share
+# in 32 bits. That also keeps a grid within CUDA's limit.
+MOST_COUNTED = 2**30
 SPLITS = sorted(factor << power for factor in (2, 3) for power in range(10))
 # Derived: with n additions in each of c chains, random data of one sign leaves an error of about
 # 0.125 · sqrt(n / c) eps. At this ratio that is 1.4, far inside the contract's 16, which holds up
@@ -47,6 +47,13 @@ class Shape:
     """The factor by which its estimate must beat the others."""
 
     @property
+    def countable(self) -> bool:
+        p, tiling = self.tiling.problem, self.tiling
+        results = p.batch * p.vectors * p.outputs * (tiling.parts > 1)
+        blocks = p.row_stride // BLOCK * p.format.quantized
+        return max(tiling.tiles, tiling.share, results, blocks) <= MOST_COUNTED
+
+    @property
     def accurate(self) -> bool:
         additions = min(self.tiling.problem.depth, CONTRACT_DEPTH) / self.per_addition
         return additions <= MOST_ADDITIONS_PER_CHAIN * (self.chains * self.tiling.parts) ** 2
@@ -72,9 +79,7 @@ def fitting(family: Family, gpu: Gpu) -> Iterator[Shape]:
     for splits in (1, *SPLITS):
         shape = family(splits)
         resident = resident_blocks(shape.work, gpu)
-        if shape.work.blocks > MOST_BLOCKS:
-            return
-        if resident and shape.accurate and shape.tiling.share <= LONGEST_SHARE:
+        if resident and shape.accurate and shape.countable:
             yield shape
             if shape.work.rounds <= 1 or shape.work.blocks >= 2 * resident * gpu.sms:
                 return

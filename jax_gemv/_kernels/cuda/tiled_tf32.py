@@ -5,7 +5,7 @@ from functools import partial
 
 from ..._device import Gpu
 from ..._problem import Problem
-from .cost import Work, ceil_div, registers_for
+from .cost import Work, ceil_div
 from .search import Family, Shape, kernel
 from .tiling import Tiling
 
@@ -14,7 +14,7 @@ OUTPUTS = 64
 DEPTH = 32
 STAGES = 4
 ROW_BYTES = 4 * (DEPTH + 4)
-REGISTERS = registers_for(THREADS, 3)
+REGISTERS = 168
 # Derived from the machine code: instructions outside the loop, and to finish two vectors; for a
 # slab, and for each 8 vectors of it, by the number of passes; for a slab of unaligned rows.
 FIXED_INSTRUCTIONS = 400

@@ -44,7 +44,7 @@ class Tiling:
         """Rows that are this many apart are aligned alike."""
         count = per_chunk(self.problem)
         period = count // math.gcd(self.problem.row_stride, count)
-        return min(period, self.problem.rows) if self.chunked else 1
+        return powers_of_two(period, self.problem.rows)[-1] if self.chunked else 1
 
     @cached_property
     def share(self) -> int:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from ..._device import Gpu
+from ..._formats import Format
 from ..._problem import Problem
-from .cost import WARP, Work, ceil_div, registers_for
+from .cost import WARP, Work, ceil_div
 from .search import Family, Shape, kernel, needs_floats, vector_tiles
 from .tiling import Tiling, per_chunk, powers_of_two, sum_bytes
 
@@ -19,22 +20,27 @@ CHUNK_INSTRUCTIONS = 12
 LANES_PER_LINE = 8
 
 
+def loads(format: Format, vectors: int) -> int:
+    """The chunks that a thread loads at once."""
+    return 8 if vectors > 1 and format.bits >= 32 else 4
+
+
 def registers(vectors: int) -> int:
-    return registers_for(THREADS, 4 if vectors == 1 else 2)
+    return 64 if vectors == 1 else 128
 
 
 def shape(problem: Problem, vectors: int, lanes: int, splits: int) -> Shape:
     count = per_chunk(problem)
     rows = 2 if vectors * sum_bytes(problem) > 32 else 4
-    loads = 4 if vectors == 1 else 8
     tiling = Tiling(problem, rows, vectors, splits, step=lanes * count)
     teams = THREADS // lanes
+    at_once = loads(problem.format, vectors)
     sums = rows * vectors
-    rounds = ceil_div(tiling.share // tiling.step * rows, loads)
+    rounds = ceil_div(tiling.share // tiling.step * rows, at_once)
     # A head and a tail are read an element at a time, each a trip to memory.
     edges = ceil_div(min(problem.depth, 2 * count - 2), lanes) if problem.depth % count else 0
     instructions = FIXED_INSTRUCTIONS + sums * SHUFFLE_INSTRUCTIONS * min(lanes, WARP).bit_length()
-    instructions += rounds * loads * (CHUNK_INSTRUCTIONS + count * vectors)
+    instructions += rounds * at_once * (CHUNK_INSTRUCTIONS + count * vectors)
     waste = 2 if lanes < min(LANES_PER_LINE, problem.depth // count) else 1
     work = Work(
         blocks=ceil_div(tiling.tiles, teams),

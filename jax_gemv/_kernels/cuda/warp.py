@@ -5,13 +5,13 @@ from functools import partial
 
 from ..._device import Gpu
 from ..._problem import Problem
-from .cost import WARP, Work, ceil_div, registers_for
+from .cost import WARP, Work, ceil_div
 from .search import Family, Shape, kernel, needs_floats
 from .tiling import Tiling, powers_of_two
 
 THREADS = 256
 LOADS = 4
-REGISTERS = registers_for(THREADS, 5)
+REGISTERS = 48
 # Derived from the machine code: instructions outside the loop, and in one round.
 FIXED_INSTRUCTIONS = 200
 ROUND_INSTRUCTIONS = 60

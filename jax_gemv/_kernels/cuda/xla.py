@@ -23,7 +23,7 @@ from .cost import (
 STREAM_SHARE = 0.8
 # Derived: a general kernel waits for memory this many times, however small its product.
 ROUNDS = 5
-# Published: a large GEMM reaches 60 to 75% of the datasheet's rate. Derived: a skinny one, the less.
+# Published: a large GEMM reaches 60 to 75% of the datasheet's rate. Ours are skinny.
 GEMM_SHARE = 0.6
 # Published: f32 multiplications that an SM does in a cycle without its tensor cores.
 FMAS_PER_CYCLE = {80: 64}

@@ -65,7 +65,8 @@ __device__ T& Shared(int index) {
   return reinterpret_cast<T*>(shared_memory)[index];
 }
 
-// Starts to fill `target`, in shared memory, with `bytes` from `source` and then zeros.
+// Starts to fill `target`, in shared memory, with `bytes` from `source` and then zeros. With no
+// bytes, `source` is not touched.
 template <typename T>
 __device__ void CopyAsync(T& target, const void* source, int bytes) {
   const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(&target));
@@ -91,9 +92,10 @@ __device__ void WaitForCopies() {
 
 // Operations of a whole warp. All 32 lanes must reach them.
 
+// `lane` counts within the caller's group of `width` lanes.
 template <typename T>
-__device__ T Shuffle(T value, int lane) {
-  return __shfl_sync(0xffffffff, value, lane);
+__device__ T Shuffle(T value, int lane, int width) {
+  return __shfl_sync(0xffffffff, value, lane, width);
 }
 
 template <typename T>

@@ -8,7 +8,7 @@
 namespace jax_gemv::cuda {
 namespace {
 
-constexpr int kSharedWithoutOptIn = 48 << 10;
+constexpr size_t kSharedWithoutOptIn = 48 << 10;
 
 void Check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;

@@ -14,15 +14,63 @@ namespace {
 constexpr int kMostThreads = 256;
 constexpr int kLoads = 4;
 
+// One thread's walk down its column of chunks.
 template <Format kFormat, int kVectors>
-struct Strip {
+class Strip {
+ public:
   using T = Sum<kFormat>;
   static constexpr int kCount = kPerChunk<kFormat>;
   static constexpr int kSums = kVectors * kCount;
-  static constexpr int kBlocksPerSm = kVectors == 1 && !IsQuantized(kFormat) ? 4 : 2;
+  static constexpr int kRegisters = kVectors * sizeof(T) > 32              ? 168
+                                    : kVectors > 1 || IsQuantized(kFormat) ? 128
+                                                                           : 64;
+
+  T sums[kSums] = {};
+
+  __device__ Strip(const Job& job, const Tile& tile, const Slice& slice, int lane, int way,
+                   int ways)
+      : x_type_(job.problem.x_type),
+        scale_type_(job.problem.scale_type),
+        vectors_(tile.vectors),
+        ways_(ways),
+        left_(lane * kCount < slice.outputs.count ? slice.body.count - way : 0),
+        a_(slice.chunks + way * slice.pitch + lane),
+        a_step_(ways * slice.pitch) {
+    const Problem& p = job.problem;
+    const int x_bytes = kTypedX ? sizeof(T) : x_type_.bytes();
+    x_ = static_cast<const char*>(p.x) + (VectorStart(p, tile, 0) + slice.body[way]) * x_bytes;
+    x_step_ = ways * slice.body.step * x_bytes;
+    vector_step_ = p.depth * x_bytes;
+    if constexpr (IsQuantized(kFormat)) {
+      const int64_t group =
+          ScalesStart(p, tile, slice.body[way]) + GroupOf(job, slice.outputs[lane * kCount]);
+      scale_ = scale_type_.At(p.scales, group);
+      offset_ = scale_type_.At(p.offsets, HasOffsets(kFormat) ? group : 0);
+      scale_step_ = ways * p.scale_row_stride * scale_type_.bytes();
+    }
+  }
+
+  // A round ends with the next one's loads, so that ptxas can't put any of them off.
+  __device__ void Walk() {
+    LoadRound();
+#pragma unroll 1
+    while (left_ > 0) {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        if (i * ways_ < left_) Multiply(rows_[i]);
+      }
+      left_ -= kLoads * ways_;
+      LoadRound();
+    }
+    if constexpr (HasOffsets(kFormat)) {
+#pragma unroll
+      for (int j = 0; j < kSums; ++j) sums[j] += offset_sums_[j / kCount];
+    }
+  }
+
+ private:
   static constexpr bool kTypedX = Bits(kFormat) >= 32;  // Else its type is a run-time switch.
 
-  // What one row contributes, as loaded. All zeros past the end, since 0 · NaN is NaN.
   struct Row {
     Chunk weights;
     std::conditional_t<kTypedX, T, uint32_t> x[kVectors];
@@ -30,20 +78,46 @@ struct Strip {
     uint32_t offset;
   };
 
-  T sums[kSums] = {};
-  T offset_sums[kVectors] = {};
+  __device__ void LoadRound() {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i, a_ += a_step_) {
+      if (i * ways_ < left_) rows_[i].weights = LoadOnce(a_);
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (i * ways_ < left_) LoadFactors(rows_[i]);
+      x_ += x_step_;
+      if constexpr (IsQuantized(kFormat)) scale_ += scale_step_;
+      if constexpr (HasOffsets(kFormat)) offset_ += scale_step_;
+    }
+  }
 
-  __device__ void Multiply(const Problem& p, const Row& row) {
+  __device__ void LoadFactors(Row& row) const {
+    const char* x = x_;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v, x += vector_step_) {
+      if (v > 0 && v >= vectors_) continue;
+      if constexpr (kTypedX) {
+        row.x[v] = LoadElement<kFormat>(x, 0);
+      } else {
+        row.x[v] = x_type_.LoadBits(x);
+      }
+    }
+    if constexpr (IsQuantized(kFormat)) row.scale = scale_type_.LoadBits(scale_);
+    if constexpr (HasOffsets(kFormat)) row.offset = scale_type_.LoadBits(offset_);
+  }
+
+  __device__ void Multiply(const Row& row) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       T value;
       if constexpr (kTypedX) {
         value = row.x[v];
       } else {
-        value = Widen(row.x[v], p.x_type);
+        value = x_type_.Widen(row.x[v]);
       }
-      if constexpr (HasOffsets(kFormat)) offset_sums[v] += Widen(row.offset, p.scale_type) * value;
-      if constexpr (IsQuantized(kFormat)) value *= Widen(row.scale, p.scale_type);
+      if constexpr (HasOffsets(kFormat)) offset_sums_[v] += scale_type_.Widen(row.offset) * value;
+      if constexpr (IsQuantized(kFormat)) value *= scale_type_.Widen(row.scale);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         sums[v * kCount + i] += Element<kFormat>(row.weights, i) * value;
@@ -51,85 +125,59 @@ struct Strip {
     }
   }
 
-  __device__ void Add(const Problem& p, const Tile& tile, const Slice& slice, int lane, int way,
-                      int ways) {
-    const int64_t x = VectorStart(p, tile, 0);
-    int64_t group = 0;
-    if constexpr (IsQuantized(kFormat)) {
-      group = ScalesStart(p, tile, 0) + slice.outputs[lane * kCount] / p.group_size;
-    }
-#pragma unroll 1
-    for (int first = way; first < slice.body.count; first += kLoads * ways) {
-      Row rows[kLoads] = {};
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const int row = first + i * ways;
-        if (row < slice.body.count) {
-          rows[i].weights = LoadOnce(slice.chunks + row * slice.pitch + lane);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        if (first + i * ways >= slice.body.count) continue;
-        const int64_t k = slice.body[first + i * ways];
-#pragma unroll
-        for (int v = 0; v < kVectors; ++v) {
-          const int64_t at = x + Min(v, tile.vectors - 1) * p.depth + k;
-          if constexpr (kTypedX) {
-            rows[i].x[v] = LoadElement<kFormat>(p.x, at);
-          } else {
-            rows[i].x[v] = LoadBits(p.x, p.x_type, at);
-          }
-        }
-        const int64_t at = group + k * p.scale_row_stride;
-        if constexpr (IsQuantized(kFormat)) rows[i].scale = LoadBits(p.scales, p.scale_type, at);
-        if constexpr (HasOffsets(kFormat)) rows[i].offset = LoadBits(p.offsets, p.scale_type, at);
-      }
-#pragma unroll
-      for (const Row& row : rows) Multiply(p, row);
-    }
-    if constexpr (HasOffsets(kFormat)) {
-#pragma unroll
-      for (int j = 0; j < kSums; ++j) sums[j] += offset_sums[j / kCount];
-    }
-  }
+  AnyFloat x_type_;
+  AnyFloat scale_type_;
+  int vectors_;
+  int ways_;
+  int left_;  // Rows from this round's first to the end of the share.
+
+  // The next row's data, and the steps to the one after.
+  const Chunk* a_;
+  int64_t a_step_;
+  const char* x_ = nullptr;
+  int x_step_ = 0;
+  int64_t vector_step_ = 0;
+  const char* scale_ = nullptr;
+  const char* offset_ = nullptr;
+  int64_t scale_step_ = 0;
+
+  Row rows_[kLoads] = {};
+  T offset_sums_[kVectors] = {};
 };
 
 // Shared memory holds [layers, sums of a thread, lanes + 1]: the padding spreads both the stores,
 // by lane, and the loads, by output, over the banks. A layer is a warp, or a way if that is wider.
-JAX_GEMV_SHARED int LayerThreads(int lanes) { return lanes < kWarp ? kWarp : lanes; }
+JAX_GEMV_SHARED int Layers(int lanes, int ways) { return Min(lanes, kWarp) * ways / kWarp; }
 
 template <Format kFormat, int kVectors>
-__global__ void __launch_bounds__(kMostThreads, Strip<kFormat, kVectors>::kBlocksPerSm)
-    ColumnKernel(Job job, int lanes, int ways) {
+__global__ void __maxnreg__((Strip<kFormat, kVectors>::kRegisters))
+    ColumnKernel(Job job, Divisor strip_size, int ways) {
   using Ours = Strip<kFormat, kVectors>;
   using T = Sum<kFormat>;
-  const Problem& p = job.problem;
-  const auto thread = static_cast<int>(threadIdx.x);
-  const int lane = thread & (lanes - 1);
-  const Tile tile = Locate(job, blockIdx.x, kVectors);
+  const int lanes = strip_size.value();
+  int way = Thread();
+  const int lane = strip_size.TakeDigit(way);
+  const Tile tile = Locate(job, Block(), kVectors);
   const Slice slice = SliceOf<kFormat, true>(job, tile, lanes * Ours::kCount);
 
-  Ours strip;
-  if (lane * Ours::kCount < slice.outputs.count) {
-    strip.Add(p, tile, slice, lane, thread / lanes, ways);
-  }
+  Ours strip(job, tile, slice, lane, way, ways);
+  strip.Walk();
 
   const auto slot = [=](int layer, int sum, int owner) -> T& {
     return Shared<T>((layer * Ours::kSums + sum) * (lanes + 1) + owner);
   };
   SumAcrossLanes(strip.sums, lanes, kWarp);
-  if (thread % kWarp < lanes) {
-    const int layer = thread / LayerThreads(lanes);
+  if (Thread() % kWarp < lanes) {
+    const int layer = lanes < kWarp ? Thread() / kWarp : way;
 #pragma unroll
     for (int j = 0; j < Ours::kSums; ++j) slot(layer, j, lane) = strip.sums[j];
   }
   __syncthreads();
 
   const int width = slice.outputs.count;
-  const int layers = lanes * ways / LayerThreads(lanes);
+  const int layers = Layers(lanes, ways);
 #pragma unroll 1
-  for (int j = thread; j < tile.vectors * width; j += lanes * ways) {
+  for (int j = Thread(); j < tile.vectors * width; j += Threads()) {
     const int v = kVectors == 1 ? 0 : j / width;
     const int i = j - v * width;
     const int64_t output = slice.outputs[i];
@@ -139,8 +187,9 @@ __global__ void __launch_bounds__(kMostThreads, Strip<kFormat, kVectors>::kBlock
     for (int layer = 0; layer < layers; ++layer) {
       sum += slot(layer, v * Ours::kCount + i % Ours::kCount, i / Ours::kCount);
     }
-    if constexpr (IsQuantized(kFormat)) sum = Repair<kFormat>(sum, p, tile, v, output, slice.body);
-    Finish(job, tile, v, output, sum + HeadAndTail<kFormat>(p, tile, v, output, slice));
+    if constexpr (IsQuantized(kFormat))
+      sum = Repair<kFormat>(sum, job, tile, v, output, slice.body);
+    Finish(job, tile, v, output, sum + HeadAndTail<kFormat>(job, tile, v, output, slice));
   }
 }
 
@@ -152,9 +201,9 @@ void RunInstance(const Call& call, Stream stream, int lanes, int ways, int split
                                  .splits = splits,
                                  .step = ways,
                                  .chunked = true});
-  const int slots = lanes * ways / LayerThreads(lanes) * (lanes + 1);
-  const Grid grid(job.tiles, lanes * ways, slots * sizeof(Ours::sums));
-  Launch<ColumnKernel<kFormat, kVectors>>(grid, stream, job, lanes, ways);
+  const int slots = Layers(lanes, ways) * (lanes + 1);
+  const Grid grid{job.tiles, lanes * ways, slots * sizeof(Ours::sums)};
+  Launch<ColumnKernel<kFormat, kVectors>>(grid, stream, job, Divisor(lanes), ways);
   CombineParts(job, stream);
 }
 

@@ -9,12 +9,12 @@ constexpr int kThreads = 256;
 constexpr int kLoads = 8;  // In flight in each lane.
 
 template <Format kFormat>
-__global__ void __launch_bounds__(kThreads, 4) CombineKernel(Job job, int lanes) {
+__global__ void __maxnreg__(64) CombineKernel(Job job, Divisor team, Divisor outputs) {
   using T = Sum<kFormat>;
   const Problem& p = job.problem;
   const int64_t results = p.batch * p.vectors * p.outputs;
-  int64_t index = GridThread();
-  const auto lane = static_cast<int>(TakeDigit(index, lanes));
+  const int lanes = team.value();
+  auto [index, lane] = Seat(team);
   const int parts = index < results ? job.parts : 0;
 
   T sum[1] = {};
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads, 4) CombineKernel(Job job, int lanes)
   }
   SumAcrossLanes(sum, 1, lanes);
   if (lane < Min(parts, 1)) {
-    const int64_t output = TakeDigit(index, p.outputs);
+    const int output = outputs.TakeDigit(index);
     StoreResult(p, index, output, sum[0]);
   }
 }
@@ -42,11 +42,12 @@ void CombineParts(const Job& job, Stream stream) {
   const Problem& p = job.problem;
   int lanes = 1;
   while (lanes < kWarp && lanes * kLoads < job.parts) lanes *= 2;
-  const Grid grid(CeilDiv(p.batch * p.vectors * p.outputs * lanes, kThreads), kThreads);
+  const auto results = static_cast<int>(p.batch * p.vectors * p.outputs);
+  const Grid grid{CeilDiv(results, kThreads / lanes), kThreads, 0};
   if (p.format == Format::kF64) {
-    Launch<CombineKernel<Format::kF64>>(grid, stream, job, lanes);
+    Launch<CombineKernel<Format::kF64>>(grid, stream, job, Divisor(lanes), Divisor(p.outputs));
   } else {
-    Launch<CombineKernel<Format::kF32>>(grid, stream, job, lanes);
+    Launch<CombineKernel<Format::kF32>>(grid, stream, job, Divisor(lanes), Divisor(p.outputs));
   }
 }
 

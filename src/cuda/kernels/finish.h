@@ -24,7 +24,8 @@ __device__ void SumAcrossLanes(T (&sums)[kCount], int least, int limit) {
 
 // The sum over a run of the contraction, by one thread and one element at a time.
 template <Format kFormat, typename Total>
-__device__ Total PlainSum(const Problem& p, const Tile& tile, int v, int64_t output, Run run) {
+__device__ Total PlainSum(const Job& job, const Tile& tile, int v, int64_t output, Run run) {
+  const Problem& p = job.problem;
   Total total = 0;
 #pragma unroll 1
   for (int i = 0; i < run.count && total == total; ++i) {
@@ -32,16 +33,16 @@ __device__ Total PlainSum(const Problem& p, const Tile& tile, int v, int64_t out
     const int64_t column = p.transposed ? output : run[i];
     auto weight = LoadElement<kFormat>(p.a, MatrixStart(p, tile) + row * p.row_stride + column);
     if constexpr (IsQuantized(kFormat)) {
-      const int64_t group = ScalesStart(p, tile, row) + column / p.group_size;
-      const uint32_t offset = HasOffsets(kFormat) ? LoadBits(p.offsets, p.scale_type, group) : 0;
-      weight = fmaf(weight, Widen(LoadBits(p.scales, p.scale_type, group), p.scale_type),
-                    Widen(offset, p.scale_type));
+      const AnyFloat factor(p.scale_type);
+      const int64_t group = ScalesStart(p, tile, row) + GroupOf(job, column);
+      const float offset = HasOffsets(kFormat) ? factor.Read(p.offsets, group) : 0;
+      weight = fmaf(weight, factor.Read(p.scales, group), offset);
     }
     const int64_t k = VectorStart(p, tile, v) + run[i];
     if constexpr (Bits(kFormat) >= 32) {
       total += Total{weight} * LoadElement<kFormat>(p.x, k);
     } else {
-      total += Total{weight} * Widen(LoadBits(p.x, p.x_type, k), p.x_type);
+      total += Total{weight} * AnyFloat(p.x_type).Read(p.x, k);
     }
   }
   return total;
@@ -50,21 +51,21 @@ __device__ Total PlainSum(const Problem& p, const Tile& tile, int v, int64_t out
 // Splitting a value into terms, or adding offsets apart, can turn an infinity into NaN and a large
 // sum into infinity. It never hides either, so only such sums need a second look.
 template <Format kFormat>
-__device__ float Repair(float sum, const Problem& p, const Tile& tile, int v, int64_t output,
+__device__ float Repair(float sum, const Job& job, const Tile& tile, int v, int64_t output,
                         Run run) {
   if (IsFinite(sum)) return sum;
-  return static_cast<float>(PlainSum<kFormat, double>(p, tile, v, output, run));
+  return static_cast<float>(PlainSum<kFormat, double>(job, tile, v, output, run));
 }
 
 // The part of a sum that a slice's chunks leave out.
 template <Format kFormat>
-__device__ Sum<kFormat> HeadAndTail(const Problem& p, const Tile& tile, int v, int64_t output,
+__device__ Sum<kFormat> HeadAndTail(const Job& job, const Tile& tile, int v, int64_t output,
                                     const Slice& slice) {
   if constexpr (IsQuantized(kFormat)) {
     return 0;
   } else {
-    return PlainSum<kFormat, Sum<kFormat>>(p, tile, v, output, slice.head) +
-           PlainSum<kFormat, Sum<kFormat>>(p, tile, v, output, slice.tail);
+    return PlainSum<kFormat, Sum<kFormat>>(job, tile, v, output, slice.head) +
+           PlainSum<kFormat, Sum<kFormat>>(job, tile, v, output, slice.tail);
   }
 }
 
@@ -72,7 +73,7 @@ template <typename T>
 __device__ T LoadY(const Problem& p, int64_t i) {
   if constexpr (std::is_same_v<T, float>) {
     if (p.y_type != Type::kF32) {
-      return Widen(LoadMutable(static_cast<const uint16_t*>(p.y) + i), p.y_type);
+      return AnyFloat(p.y_type).Widen(LoadMutable(static_cast<const uint16_t*>(p.y) + i));
     }
   }
   return LoadMutable(static_cast<const T*>(p.y) + i);
@@ -105,7 +106,7 @@ __device__ void Finish(const Job& job, const Tile& tile, int v, int64_t output, 
   if (job.parts == 1) {
     StoreResult(p, vector, output, sum);
   } else {
-    const int part = p.transposed ? tile.split * job.phases + tile.phase : tile.split;
+    const int part = p.transposed ? (tile.split << job.phase_bits) + tile.phase : tile.split;
     Store(
         static_cast<T*>(job.partials) + (part * p.batch * p.vectors + vector) * p.outputs + output,
         sum);

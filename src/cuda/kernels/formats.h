@@ -105,13 +105,24 @@ __device__ Sum<kFormat> Element(const Chunk& chunk, int i) {
   }
 }
 
+// An element of a float format, as it lies in memory.
+template <Format kFormat>
+using Stored = std::conditional_t<Bits(kFormat) == 16, uint16_t, Sum<kFormat>>;
+
+template <Format kFormat>
+__device__ Sum<kFormat> ValueOf(Stored<kFormat> element) {
+  if constexpr (Bits(kFormat) == 16) {
+    return Half<kFormat>(element, false);
+  } else {
+    return element;
+  }
+}
+
 // Element `i` of an array in global memory: a float's value or a code's.
 template <Format kFormat>
 __device__ Sum<kFormat> LoadElement(const void* array, int64_t i) {
-  if constexpr (Bits(kFormat) >= 32) {
-    return Load(static_cast<const Sum<kFormat>*>(array) + i);
-  } else if constexpr (Bits(kFormat) == 16) {
-    return Half<kFormat>(Load(static_cast<const uint16_t*>(array) + i), false);
+  if constexpr (!IsQuantized(kFormat)) {
+    return ValueOf<kFormat>(Load(static_cast<const Stored<kFormat>*>(array) + i));
   } else {
     constexpr int kPerByte = 8 / Bits(kFormat);
     const uint8_t byte = Load(static_cast<const uint8_t*>(array) + i / kPerByte);
@@ -119,17 +130,35 @@ __device__ Sum<kFormat> LoadElement(const void* array, int64_t i) {
   }
 }
 
-// For f32, bf16 or f16 chosen at run time, which saves a kernel instance for each. Loading and
+// f32, bf16 or f16, chosen at run time, which saves a kernel instance for each. Loading and
 // widening are apart, so that many loads can be in flight before the first is used.
-__device__ inline uint32_t LoadBits(const void* array, Type type, int64_t i) {
-  return type == Type::kF32 ? Load(static_cast<const uint32_t*>(array) + i)
-                            : Load(static_cast<const uint16_t*>(array) + i);
-}
+class AnyFloat {
+ public:
+  __device__ explicit AnyFloat(Type type) : type_(type) {}
 
-__device__ inline float Widen(uint32_t bits, Type type) {
-  if (type == Type::kF16) return Half<Format::kF16>(bits, false);
-  return AsFloat(type == Type::kF32 ? bits : bits << 16);
-}
+  __device__ int bytes() const { return type_ == Type::kF32 ? 4 : 2; }
+
+  __device__ const char* At(const void* array, int64_t i) const {
+    return static_cast<const char*>(array) + i * bytes();
+  }
+
+  __device__ uint32_t LoadBits(const void* address) const {
+    return type_ == Type::kF32 ? Load(static_cast<const uint32_t*>(address))
+                               : Load(static_cast<const uint16_t*>(address));
+  }
+
+  __device__ float Widen(uint32_t bits) const {
+    const float shifted = AsFloat(bits << (32 - 8 * bytes()));
+    return type_ == Type::kF16 ? Half<Format::kF16>(bits, false) : shifted;
+  }
+
+  __device__ float Read(const void* array, int64_t i) const {
+    return Widen(LoadBits(At(array, i)));
+  }
+
+ private:
+  Type type_;
+};
 
 // Calls `visit` with the problem's float format and the format of its `x`, as constants.
 template <typename Visit>

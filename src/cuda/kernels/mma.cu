@@ -21,25 +21,35 @@ constexpr int kMostWarps = 16;
 constexpr int kMostColumnTiles = 3;
 constexpr int kMostSteps = 1 << 10;
 
+// What a block works on. It waits in shared memory, since the loops need all the registers.
+struct Header {
+  Tile tile;
+  Slice slice;
+};
+static_assert(sizeof(Header) <= kHeaderBytes);
+
 struct Shape {
   int vectors;
-  int across;
+  Divisor across;
   int ways;
   int staged;  // The length of the vectors that shared memory holds at once.
   Columns columns;
-  Divisor blocks_per_group;
 };
 
-template <Format kFormat, Type kOperand, bool kTransposed, int kColumnTiles>
+template <Format kFormat, Type kOperand, bool kTransposed, int kTiles>
 struct Warp {
-  // Decoding takes as long as loading, and twice as many warps overlap the two better.
-  static constexpr bool kLight = IsQuantized(kFormat) && kColumnTiles == 1;
-  using Weights = std::conditional_t<kTransposed, DownColumns, AlongRows<kFormat, kLight ? 2 : 4>>;
+  static constexpr int kColumnTiles = kTiles;
+  // Decoding takes as long as loading, and more warps with fewer loads overlap the two better.
+  using Weights = std::conditional_t<kTransposed, DownColumns,
+                                     AlongRows<kFormat, IsQuantized(kFormat) ? 2 : 4>>;
+  static constexpr int kRegisters = !IsQuantized(kFormat) || kColumnTiles > 1 ? 128
+                                    : HasOffsets(kFormat)                     ? 96
+                                                                              : 80;
   static constexpr int kRowTiles = Weights::kOutputs / 16;
 
   // The sums end in shared memory as [ways, columns, pitch], padded to spread over the banks.
   JAX_GEMV_SHARED static int SumsPitch(const Shape& shape) {
-    return shape.across * Weights::kOutputs + (kTransposed ? 1 : 4);
+    return shape.across.value() * Weights::kOutputs + (kTransposed ? 1 : 4);
   }
 
   float sums[kRowTiles][kColumnTiles][4] = {};
@@ -95,96 +105,119 @@ struct Warp {
     }
   }
 
-  // `x` is where the lane's octets of the step's first block lie in shared memory.
-  __device__ void MultiplyStep(Weights& weights, const int (&x)[kColumnTiles], int first,
-                               int pitch) {
-    weights.Unpack();
+  // Columns past the last repeat it, and those of missing vectors hold anything: a column's values
+  // reach only its own sums.
+  __device__ void MultiplyPiece(Weights& weights, int piece, const Columns& columns,
+                                unsigned first_block) {
+    constexpr int kBlocks = Weights::kPiece / kBlock;
+    weights.Unpack(piece);
 #pragma unroll
-    for (int block = 0; block < Weights::kStep / kBlock; ++block) {
+    for (int block = 0; block < kBlocks; ++block) {
       Chunk octets[kColumnTiles];
 #pragma unroll
       for (int n = 0; n < kColumnTiles; ++n) {
-        octets[n] = Shared<Chunk>(x[n] + (first + block) * pitch);
+        const int column = Min(8 * n + LaneG(), columns.count - 1);
+        octets[n] =
+            Shared<Chunk>(columns.At(first_block + piece * kBlocks + block, column, LaneT()));
       }
 #pragma unroll
-      for (int tile = 0; tile < kRowTiles; ++tile) Multiply(tile, weights.Get(block, tile), octets);
+      for (int tile = 0; tile < kRowTiles; ++tile) {
+        Multiply(tile, weights.Get(piece, block, tile), octets);
+      }
     }
   }
 };
 
-template <Format kFormat, Type kOperand, bool kTransposed, int kColumnTiles>
-__global__ void __launch_bounds__(kMostWarps* kWarp,
-                                  Warp<kFormat, kOperand, kTransposed, kColumnTiles>::kLight ? 2
-                                                                                             : 1)
-    MmaKernel(Job job, Shape shape) {
-  using Ours = Warp<kFormat, kOperand, kTransposed, kColumnTiles>;
-  using Weights = typename Ours::Weights;
-  const Problem& p = job.problem;
-  const Tile tile = Locate(job, blockIdx.x, shape.vectors);
-  const Slice slice = SliceOf<kFormat, kTransposed>(job, tile, shape.across * Weights::kOutputs);
-  if (slice.outputs.count == 0) return;
+// A way's sum for one column and one of the block's outputs. These replace the staged vectors.
+template <typename Ours>
+__device__ float& PartialSum(const Shape& shape, int way, int column, int output) {
+  const int row = way * shape.columns.count + column;
+  return Shared<float>(kHeaderBytes / 4 + row * Ours::SumsPitch(shape) + output);
+}
 
-  const auto thread = static_cast<int>(threadIdx.x);
-  const int g = thread % kWarp / 4;
-  const int t = thread % 4;
-  const int way = thread / kWarp / shape.across;
-  const int first_output = thread / kWarp % shape.across * Weights::kOutputs;
-  const int columns = tile.vectors * shape.columns.terms;
-  int x[kColumnTiles];
+template <typename Ours>
+__device__ void ShareSums(const Ours& warp, const Shape& shape, int way, int first_output) {
 #pragma unroll
-  for (int n = 0; n < kColumnTiles; ++n) x[n] = shape.columns.At(t, Min(8 * n + g, columns - 1));
-
-  Ours warp;
-  Weights weights(p, tile, slice, first_output, shape.blocks_per_group);
-  int k = way * Weights::kStep;
-  weights.Load(k);
-#pragma unroll 1
-  for (int start = 0; start < slice.body.count; start += shape.staged) {
-    const Run run{slice.body[start], Min(slice.body.count - start, shape.staged), slice.body.step};
-    StageVectors<kFormat, kOperand, Ours::kLight ? 1 : 4>(p, tile, shape.columns, run,
-                                                          RoundUp(run.count, Weights::kStep));
-    __syncthreads();
-#pragma unroll 1
-    while (k < start + run.count) {
-      warp.MultiplyStep(weights, x, (k - start) / kBlock, shape.columns.pitch());
-      k += shape.ways * Weights::kStep;
-      weights.Load(k);
-    }
-    __syncthreads();
-  }
-
-  const auto slot = [&](int of_way, int column, int i) -> float& {
-    return Shared<float>((of_way * shape.columns.count + column) * Ours::SumsPitch(shape) + i);
-  };
-#pragma unroll
-  for (int j = 0; j < Ours::kRowTiles * kColumnTiles * 4; ++j) {
-    const int row_tile = j / 4 / kColumnTiles;
-    const int n = j / 4 % kColumnTiles;
-    if (const int column = 8 * n + 2 * t + j % 2; column < columns) {
-      slot(way, column, first_output + Weights::OutputOf(row_tile, g, j / 2 % 2)) =
-          warp.sums[row_tile][n][j % 4];
+  for (int j = 0; j < Ours::kRowTiles * Ours::kColumnTiles * 4; ++j) {
+    const int tile = j / 4 / Ours::kColumnTiles;
+    const int n = j / 4 % Ours::kColumnTiles;
+    const int output = first_output + Ours::Weights::OutputOf(tile, LaneG(), j / 2 % 2);
+    if (const int column = 8 * n + 2 * LaneT() + j % 2; column < shape.columns.count) {
+      PartialSum<Ours>(shape, way, column, output) = warp.sums[tile][n][j % 4];
     }
   }
-  __syncthreads();
+}
 
+// Adds up the ways and the terms, the smallest first.
+template <Format kFormat, typename Ours>
+__device__ void FinishOutputs(const Job& job, const Shape& shape) {
+  const auto [tile, slice] = Shared<Header>(0);
+  const int terms = shape.columns.terms;
 #pragma unroll 1
-  for (int j = thread; j < tile.vectors * slice.outputs.count; j += static_cast<int>(blockDim.x)) {
+  for (int j = Thread(); j < tile.vectors * slice.outputs.count; j += Threads()) {
     const int v = j / slice.outputs.count;
     const int i = j % slice.outputs.count;
     const int64_t output = slice.outputs[i];
     if (output < 0) continue;
     float sum = 0;
 #pragma unroll 1
-    for (int term = shape.columns.terms - 1; term >= 0; --term) {
+    for (int term = terms - 1; term >= 0; --term) {
       sum *= 1 / kTermScale;
 #pragma unroll 4
-      for (int w = 0; w < shape.ways; ++w) sum += slot(w, v * shape.columns.terms + term, i);
+      for (int way = 0; way < shape.ways; ++way) {
+        sum += PartialSum<Ours>(shape, way, v * terms + term, i);
+      }
     }
-    if (IsQuantized(kFormat) || shape.columns.terms > 1) {
-      sum = Repair<kFormat>(sum, p, tile, v, output, slice.body);
-    }
-    Finish(job, tile, v, output, sum + HeadAndTail<kFormat>(p, tile, v, output, slice));
+    sum = Repair<kFormat>(sum, job, tile, v, output, slice.body);
+    Finish(job, tile, v, output, sum + HeadAndTail<kFormat>(job, tile, v, output, slice));
   }
+}
+
+template <Format kFormat, Type kOperand, bool kTransposed, int kColumnTiles>
+__global__ void __maxnreg__((Warp<kFormat, kOperand, kTransposed, kColumnTiles>::kRegisters))
+    MmaKernel(Job job, Shape shape) {
+  using Ours = Warp<kFormat, kOperand, kTransposed, kColumnTiles>;
+  using Weights = typename Ours::Weights;
+  const Tile tile = Locate(job, Block(), shape.vectors);
+  const Slice slice =
+      SliceOf<kFormat, kTransposed>(job, tile, shape.across.value() * Weights::kOutputs);
+  if (slice.outputs.count == 0) return;
+
+  // The shuffle tells the compiler that a warp's lanes loop together.
+  int way = Shuffle(Thread() / kWarp, 0, kWarp);
+  const int first_output = shape.across.TakeDigit(way) * Weights::kOutputs;
+  const Course course{first_output, way * Weights::kStep, shape.ways * Weights::kStep};
+  Weights weights(job, tile, slice, course);
+  weights.Load();
+  if (Thread() == 0) Shared<Header>(0) = {tile, slice};
+  __syncthreads();
+
+  Ours warp;
+  int k = course.first;
+#pragma unroll 1
+  for (int start = 0; start < slice.body.count; start += shape.staged) {
+    const Header& header = Shared<Header>(0);
+    const int length = Min(slice.body.count - start, shape.staged);
+    const Run run{header.slice.body[start], length, kTransposed ? header.slice.body.step : 1};
+    StageVectors<kFormat>(job.problem, header.tile, shape.columns, run,
+                          RoundUp(length, Weights::kPiece));
+    __syncthreads();
+#pragma unroll 1
+    for (; k < start + length; k += course.stride) {
+#pragma unroll
+      for (int piece = 0; piece < Weights::kStep / Weights::kPiece; ++piece) {
+        if (piece > 0 && k + piece * Weights::kPiece >= start + length) break;
+        warp.MultiplyPiece(weights, piece, shape.columns,
+                           static_cast<unsigned>(k - start) / kBlock);
+      }
+      weights.Load();
+    }
+    __syncthreads();
+  }
+
+  ShareSums(warp, shape, way, first_output);
+  __syncthreads();
+  FinishOutputs<kFormat, Ours>(job, shape);
 }
 
 template <Format kFormat, Type kOperand, bool kTransposed>
@@ -197,24 +230,21 @@ void RunLayout(const Call& call, Stream stream) {
   const int ways = parameters.Take("ways", 1, kMostWarps / across);
   const int steps = parameters.Take("steps", 1, kMostSteps);
   const int splits = parameters.TakeSplits();
-  Require(!IsQuantized(kFormat) || p.row_stride < int64_t{1} << 35, "a quantized row of ",
-          p.row_stride, " codes is too long for kernel 'mma'");
-  const Divisor blocks_per_group(IsQuantized(kFormat) ? p.group_size / kBlock : 1);
   const Columns columns{terms, vectors * terms};
 
   const auto run = [&](auto column_tiles) {
     using Ours = Warp<kFormat, kOperand, kTransposed, column_tiles.value>;
     using Weights = typename Ours::Weights;
-    const Shape shape{vectors, across,          ways, steps * ways * Weights::kStep,
-                      columns, blocks_per_group};
+    const Shape shape{vectors, Divisor(across), ways, steps * ways * Weights::kStep, columns};
     const Job job = MakeJob(call, {.outputs = across * Weights::kOutputs,
                                    .vectors = vectors,
                                    .splits = splits,
                                    .step = Weights::kStep,
                                    .chunked = true});
-    const Grid grid(job.tiles, across * ways * kWarp,
-                    std::max(sizeof(Chunk) * (shape.staged / kBlock) * columns.pitch(),
-                             sizeof(float) * ways * columns.count * Ours::SumsPitch(shape)));
+    const Grid grid{
+        job.tiles, across * ways * kWarp,
+        kHeaderBytes + std::max(sizeof(Chunk) * (shape.staged / kBlock) * columns.pitch(),
+                                sizeof(float) * ways * columns.count * Ours::SumsPitch(shape))};
     Launch<MmaKernel<kFormat, kOperand, kTransposed, column_tiles.value>>(grid, stream, job, shape);
     CombineParts(job, stream);
   };

@@ -18,6 +18,9 @@ inline constexpr float kTermScale = 256;
 
 inline int Terms(Type x, Type operand) { return x == operand ? 1 : x == Type::kF32 ? 3 : 2; }
 
+// The kernel keeps this much at the start of shared memory for itself.
+inline constexpr int kHeaderBytes = 128;
+
 // Shared memory holds chunks of [blocks, columns, 4 octets], so a warp's load is contiguous.
 struct Columns {
   int terms;
@@ -25,86 +28,99 @@ struct Columns {
 
   // An odd pitch keeps the stores of neighbouring blocks on different banks.
   JAX_GEMV_SHARED int pitch() const { return 4 * (count | 1); }
-  __device__ int At(int octet, int column) const {
-    return octet / 4 * pitch() + 4 * column + octet % 4;
+  __device__ int At(unsigned block, int column, unsigned octet) const {
+    return static_cast<int>(kHeaderBytes / kChunkBytes + block * pitch() + 4 * column + octet);
   }
 };
 
-// Stores an octet's terms, paired as `Pair` pairs the weights.
-template <Format kFormat, Type kOperand>
-__device__ void StoreTerms(float (&values)[kOctet], const Columns& columns, int octet, int v) {
+// Copies up to an octet of `x`, as it is and padded with zeros, to the chunk `slot` of shared
+// memory and for f32 also to the next column's.
+__device__ inline void CopyOctet(int slot, const char* source, AnyFloat type, int step, int count) {
+  const bool wide = type.bytes() == 4;
+  if (step == 1 && Misalignment(source) == 0) {
+    const int bytes = count * type.bytes();
+    CopyAsync(Shared<Chunk>(slot), source, Min(bytes, kChunkBytes));
+    if (wide)
+      CopyAsync(Shared<Chunk>(slot + 4), source + kChunkBytes,
+                Clamp(bytes - kChunkBytes, kChunkBytes));
+    return;
+  }
+  uint32_t bits[kOctet];
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i, source += step * type.bytes()) {
+    bits[i] = i < count ? type.LoadBits(source) : 0;
+  }
+  if (wide) {
+    Shared<Chunk>(slot) = {{bits[0], bits[1], bits[2], bits[3]}};
+    Shared<Chunk>(slot + 4) = {{bits[4], bits[5], bits[6], bits[7]}};
+  } else {
+    Shared<Chunk>(slot) = {{bits[0] | bits[1] << 16, bits[2] | bits[3] << 16,
+                            bits[4] | bits[5] << 16, bits[6] | bits[7] << 16}};
+  }
+}
+
+// Replaces a copied octet with its bf16 terms, paired as `Pair` pairs the weights.
+template <Format kFormat>
+__device__ void CutIntoTerms(int slot, Type type, int terms) {
   constexpr int kApart = kPairs<kFormat>;
+  float values[kOctet];
+  const Chunk first = Shared<Chunk>(slot);
+  if (!IsQuantized(kFormat) || type == Type::kF32) {
+    const Chunk second = Shared<Chunk>(slot + 4);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i)
+      values[i] = Element<Format::kF32>(i < 4 ? first : second, i % 4);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      values[i] =
+          type == Type::kF16 ? Element<Format::kF16>(first, i) : Element<Format::kBf16>(first, i);
+    }
+  }
 #pragma unroll 1
-  for (int term = 0; term < columns.terms; ++term) {
+  for (int term = 0; term < terms; ++term) {
     if (term > 0) {
 #pragma unroll
-      for (float& value : values)
-        value = (value - AsFloat(AsBits(value) & 0xffff0000)) * kTermScale;
+      for (float& value : values) {
+        value = (value - Half<Format::kBf16>(AsBits(value), true)) * kTermScale;
+      }
     }
     Chunk chunk;
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
       const int i = pair / kApart * 2 * kApart + pair % kApart;
-      chunk.words[pair] = kOperand == Type::kF16
-                              ? Halves(ToF16(values[i]), ToF16(values[i + kApart]), false)
-                              : Halves(AsBits(values[i]), AsBits(values[i + kApart]), true);
+      chunk.words[pair] = Halves(AsBits(values[i]), AsBits(values[i + kApart]), true);
     }
-    Shared<Chunk>(columns.At(octet, v * columns.terms + term)) = chunk;
+    Shared<Chunk>(slot + 4 * term) = chunk;
   }
 }
 
-// Stages `run` of the tile's vectors, padded with zeros to `length`. A thread loads from `kAtOnce`
-// vectors before it waits.
-template <Format kFormat, Type kOperand, int kAtOnce>
+// Stages `run` of the tile's vectors, padded with zeros to `length`. The copies need no registers,
+// so all are in flight at once. Each thread then cuts up what it copied itself.
+template <Format kFormat>
 __device__ void StageVectors(const Problem& p, const Tile& tile, const Columns& columns, Run run,
                              int length) {
-  const int bytes = Bytes(p.x_type);
-  const char* x = static_cast<const char*>(p.x) + (VectorStart(p, tile, 0) + run.first) * bytes;
-  const int64_t stride = p.depth * bytes;
-  const bool aligned =
-      run.step == 1 && Misalignment(x) == 0 && (tile.vectors == 1 || stride % kChunkBytes == 0);
-
+  const AnyFloat type(p.x_type);
+  const int vectors = tile.vectors;
+  const auto for_each_octet = [&](auto visit) {
 #pragma unroll 1
-  for (auto k = static_cast<int>(threadIdx.x * kOctet); k < length;
-       k += static_cast<int>(blockDim.x * kOctet)) {
-    float values[kOctet];
-    if (!aligned || k + kOctet > run.count) {
+    for (int octet = Thread(); octet * kOctet < length; octet += Threads()) {
 #pragma unroll 1
-      for (int v = 0; v < tile.vectors; ++v) {
-        uint32_t bits[kOctet];
-#pragma unroll
-        for (int i = 0; i < kOctet; ++i) {
-          const int64_t at = int64_t{k + i} * run.step;
-          bits[i] = k + i < run.count ? LoadBits(x + v * stride, p.x_type, at) : 0;
-        }
-#pragma unroll
-        for (int i = 0; i < kOctet; ++i) values[i] = Widen(bits[i], p.x_type);
-        StoreTerms<kFormat, kOperand>(values, columns, k / kOctet, v);
-      }
-      continue;
-    }
-#pragma unroll 1
-    for (int first = 0; first < tile.vectors; first += kAtOnce) {
-      Chunk chunks[kAtOnce][2] = {};
-#pragma unroll
-      for (int j = 0; j < kAtOnce; ++j) {
-        const auto* from = reinterpret_cast<const Chunk*>(
-            x + Min(first + j, tile.vectors - 1) * stride + int64_t{k} * bytes);
-        chunks[j][0] = Load(from);
-        if (p.x_type == Type::kF32) chunks[j][1] = Load(from + 1);
-      }
-#pragma unroll
-      for (int j = 0; j < kAtOnce; ++j) {
-        if (first + j >= tile.vectors) break;
-#pragma unroll
-        for (int i = 0; i < kOctet; ++i) {
-          values[i] = p.x_type == Type::kF32   ? Element<Format::kF32>(chunks[j][i / 4], i % 4)
-                      : p.x_type == Type::kF16 ? Element<Format::kF16>(chunks[j][0], i)
-                                               : Element<Format::kBf16>(chunks[j][0], i);
-        }
-        StoreTerms<kFormat, kOperand>(values, columns, k / kOctet, first + j);
+      for (int v = 0; v < vectors; ++v) {
+        visit(columns.At(unsigned(octet) / 4, v * columns.terms, LaneT()), v, octet * kOctet);
       }
     }
+  };
+  const char* x = type.At(p.x, VectorStart(p, tile, 0) + run.first);
+  for_each_octet([&](int slot, int v, int k) {
+    CopyOctet(slot, type.At(x, v * p.depth + int64_t{k} * run.step), type, run.step,
+              Clamp(run.count - k, kOctet));
+  });
+  CommitCopies();
+  WaitForCopies<0>();
+  if (IsQuantized(kFormat) || columns.terms > 1) {
+    for_each_octet(
+        [&](int slot, int, int) { CutIntoTerms<kFormat>(slot, p.x_type, columns.terms); });
   }
 }
 

@@ -3,14 +3,13 @@
 // The order within a contraction is free, as long as `x` follows it. So lane 4g + t takes octet t
 // of each block of 32 weights, for row g and for row g + 8, and a 16-byte load is already a
 // fragment. Both layouts offer the same:
-//   kOutputs, kStep     the outputs of a warp, and the length of contraction that it loads at once
-//   Load(k)             issues the loads of the step at k; zeros past the end
-//   Unpack()            readies the loaded step
-//   Get(block, tile)    the lane's part of one block of one tile of 16 outputs
-//   OutputOf(...)       the warp's output behind a row of a tile
+//   kOutputs               the outputs of a warp
+//   kStep, kPiece          the length of contraction that it loads at once, and in one piece of
+//   that Load()                 issues the loads of the next step, and keeps old weights past the
+//   end Unpack(piece)          readies a piece of the loaded step Get(piece, block, tile)  the
+//   lane's part of one block of one tile of 16 outputs OutputOf(...)          the warp's output
+//   behind a row of a tile
 #pragma once
-
-#include <bit>
 
 #include "cuda/kernels/formats.h"
 #include "cuda/kernels/slice.h"
@@ -23,128 +22,121 @@ struct Fragment {
   float offsets[2];
 };
 
-// Divides numbers under 2³¹ with a multiplication and a shift.
-class Divisor {
- public:
-  explicit Divisor(uint32_t divisor)
-      : shift_(31 + static_cast<int>(std::bit_width(divisor - 1))),
-        factor_(static_cast<uint32_t>(CeilDiv(uint64_t{1} << shift_, divisor))) {}
-
-  __device__ uint32_t Divide(uint32_t number) const {
-    return static_cast<uint32_t>(uint64_t{number} * factor_ >> shift_);
-  }
-
- private:
-  int shift_;
-  uint32_t factor_;
+// Where a warp's weights lie in its block's slice.
+struct Course {
+  int output;
+  int first;   // Along the contraction.
+  int stride;  // From one of its steps to the next.
 };
 
 // The contraction runs along the rows. A quad of lanes reads 64 contiguous bytes of a row in each
 // of `kLoads` loads.
 template <Format kFormat, int kLoads>
 class AlongRows {
-  static constexpr int kPerLoad = 4 * kPerChunk<kFormat>;
-  static constexpr int kBlocksPerLoad = kPerLoad / kBlock;
+  static constexpr int kBlocksPerLoad = 4 * kPerChunk<kFormat> / kBlock;
   static constexpr int kWordsPerOctet = 4 / kBlocksPerLoad;
 
  public:
   static constexpr int kOutputs = 16;
-  static constexpr int kStep = kLoads * kPerLoad;
+  static constexpr int kPiece = kBlocksPerLoad * kBlock;
+  static constexpr int kStep = kLoads * kPiece;
 
   __device__ static int OutputOf(int /*tile*/, int g, int lower) { return g + 8 * lower; }
 
-  __device__ AlongRows(const Problem& p, const Tile& tile, const Slice& slice, int output,
-                       Divisor blocks_per_group)
-      : p_(p),
-        blocks_per_group_(blocks_per_group),
-        first_block_(static_cast<uint32_t>(slice.body.first / kBlock) + Quad() % kBlocksPerLoad) {
+  __device__ AlongRows(const Job& job, const Tile& tile, const Slice& slice, Course course)
+      : stride_(course.stride),
+        scale_type_(job.problem.scale_type),
+        blocks_per_group_(job.blocks_per_group),
+        block_(static_cast<int>(slice.body[course.first] / kBlock) + LaneT() % kBlocksPerLoad) {
+    const Problem& p = job.problem;
     // Lane t loads from block t of the load, as far as there are blocks: `Unpack` counts on it.
-    const int chunk = Quad() % kBlocksPerLoad * kWordsPerOctet + Quad() / kBlocksPerLoad;
+    const int chunk = LaneT() % kBlocksPerLoad * kWordsPerOctet + LaneT() / kBlocksPerLoad;
+    left_ = slice.body.count - course.first - chunk * kPerChunk<kFormat>;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       // Rows past the end repeat the last one.
-      const int row = Min(output + OutputOf(0, Lane() / 4, lower), slice.outputs.count - 1);
-      rows_[lower] = slice.chunks + row * slice.pitch + chunk;
-      if constexpr (IsQuantized(kFormat)) groups_[lower] = ScalesStart(p, tile, slice.outputs[row]);
+      const int row = Min(course.output + OutputOf(0, LaneG(), lower), slice.outputs.count - 1);
+      rows_[lower] = slice.chunks + row * slice.pitch + course.first / kPerChunk<kFormat> + chunk;
+      if constexpr (IsQuantized(kFormat)) {
+        const int64_t start = ScalesStart(p, tile, slice.outputs[row]);
+        scale_rows_[lower] = scale_type_.At(p.scales, start);
+        if constexpr (HasOffsets(kFormat)) offset_rows_[lower] = scale_type_.At(p.offsets, start);
+      }
     }
-    limit_ = slice.body.count - chunk * kPerChunk<kFormat>;
   }
 
-  __device__ void Load(int k) {
+  __device__ void Load() {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
-        const Chunk* from = rows_[lower] + static_cast<unsigned>(k) / kPerChunk<kFormat> + 4 * i;
-        chunks_[i][lower] = k + i * kPerLoad < limit_ ? LoadOnce(from) : Chunk{};
+        if (i * kPiece < left_) chunks_[i][lower] = LoadOnce(rows_[lower] + 4 * i);
       }
     }
-    if constexpr (IsQuantized(kFormat)) LoadScales(k);
+    if constexpr (IsQuantized(kFormat)) LoadScales();
+#pragma unroll
+    for (const Chunk*& row : rows_) row += stride_ / kPerChunk<kFormat>;
+    left_ -= stride_;
+    block_ += stride_ / kBlock;
   }
 
   // A quantized chunk is half a block or a whole one, but one `mma` must stay within a block, whose
   // sum takes one scale. So the quad transposes its octets.
-  __device__ void Unpack() {
+  __device__ void Unpack(int piece) {
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-#pragma unroll
-      for (int lower = 0; lower < 2; ++lower) {
-        if constexpr (kBlocksPerLoad >= 2) Trade<1>(chunks_[i][lower]);
-        if constexpr (kBlocksPerLoad == 4) Trade<2>(chunks_[i][lower]);
-      }
+    for (int lower = 0; lower < 2; ++lower) {
+      if constexpr (kBlocksPerLoad >= 2) Trade<1>(chunks_[piece][lower]);
+      if constexpr (kBlocksPerLoad == 4) Trade<2>(chunks_[piece][lower]);
+      if constexpr (IsQuantized(kFormat)) Widen(scales_[piece][lower]);
+      if constexpr (HasOffsets(kFormat)) Widen(offsets_[piece][lower]);
     }
   }
 
-  __device__ Fragment Get(int block, int /*tile*/) const {
+  __device__ Fragment Get(int piece, int block, int /*tile*/) const {
     constexpr int kCount = kPairs<kFormat>;
-    const int i = block / kBlocksPerLoad;
-    const int part = block % kBlocksPerLoad;
     Fragment fragment{};
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        const uint32_t word = chunks_[i][lower].words[part * kWordsPerOctet + pair / kCount];
+        const uint32_t word = chunks_[piece][lower].words[block * kWordsPerOctet + pair / kCount];
         fragment.pairs[lower][pair] = Pair<kFormat>(word, pair % kCount);
       }
-      const int owner = Lane() - Quad() + part;
       if constexpr (IsQuantized(kFormat)) {
-        fragment.scales[lower] = Shuffle(Widen(scales_[i][lower], p_.scale_type), owner);
+        fragment.scales[lower] = AsFloat(Shuffle(scales_[piece][lower], block, 4));
       }
       if constexpr (HasOffsets(kFormat)) {
-        fragment.offsets[lower] = Shuffle(Widen(offsets_[i][lower], p_.scale_type), owner);
+        fragment.offsets[lower] = AsFloat(Shuffle(offsets_[piece][lower], block, 4));
       }
     }
     return fragment;
   }
 
  private:
-  __device__ static int Lane() { return static_cast<int>(threadIdx.x % kWarp); }
-  __device__ static int Quad() { return static_cast<int>(threadIdx.x % 4); }
-
   // Each lane loads the scale of its own chunk.
-  __device__ void LoadScales(int k) {
+  __device__ void LoadScales() {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const bool inside = k + i * kPerLoad < limit_;
-      const uint32_t group = blocks_per_group_.Divide(
-          first_block_ + static_cast<unsigned>(k) / kBlock + i * kBlocksPerLoad);
+      const uint32_t group = blocks_per_group_.Divide(block_ + i * kBlocksPerLoad);
+      const uint32_t at = group * scale_type_.bytes();
+      if (i * kPiece >= left_) continue;
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
-        const int64_t at = groups_[lower] + group;
-        scales_[i][lower] = inside ? LoadBits(p_.scales, p_.scale_type, at) : 0;
+        scales_[i][lower] = scale_type_.LoadBits(scale_rows_[lower] + at);
         if constexpr (HasOffsets(kFormat)) {
-          offsets_[i][lower] = inside ? LoadBits(p_.offsets, p_.scale_type, at) : 0;
+          offsets_[i][lower] = scale_type_.LoadBits(offset_rows_[lower] + at);
         }
       }
     }
   }
 
+  __device__ void Widen(uint32_t& bits) const { bits = AsBits(scale_type_.Widen(bits)); }
+
   // Swaps the bit `kBit` of an octet's place in the chunk with that bit of its lane.
   template <int kBit>
   __device__ static void Trade(Chunk& chunk) {
     constexpr int kApart = kBit * kWordsPerOctet;
-    const bool odd = (Quad() & kBit) != 0;
+    const bool odd = (LaneT() & kBit) != 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if ((i & kApart) != 0) continue;
@@ -156,12 +148,14 @@ class AlongRows {
     }
   }
 
-  const Problem& p_;
+  int stride_;
+  AnyFloat scale_type_;
   Divisor blocks_per_group_;
-  uint32_t first_block_;
-  int limit_;
+  int block_;  // Of the lane's next chunk, in the whole row.
+  int left_;   // Weights from that chunk to the end of the share.
   const Chunk* rows_[2];
-  int64_t groups_[2] = {};
+  const char* scale_rows_[2] = {};
+  const char* offset_rows_[2] = {};
   Chunk chunks_[kLoads][2] = {};
   uint32_t scales_[kLoads][2] = {};
   uint32_t offsets_[kLoads][2] = {};
@@ -172,30 +166,32 @@ class AlongRows {
 class DownColumns {
  public:
   static constexpr int kOutputs = 64;
-  static constexpr int kStep = kBlock;
+  static constexpr int kPiece = kBlock;
+  static constexpr int kStep = kPiece;
 
   __device__ static int OutputOf(int tile, int g, int lower) { return 8 * g + 2 * tile + lower; }
 
-  __device__ DownColumns(const Problem& /*p*/, const Tile& /*tile*/, const Slice& slice, int output,
-                         Divisor /*blocks_per_group*/)
-      : pitch_(slice.pitch) {
-    const int row = static_cast<int>(threadIdx.x % 4) * 8;
-    output += OutputOf(0, static_cast<int>(threadIdx.x % kWarp / 4), 0);
-    first_ = slice.chunks + row * pitch_ + output / 8;
-    limit_ = output < slice.outputs.count ? slice.body.count - row : 0;
+  __device__ DownColumns(const Job& /*job*/, const Tile& /*tile*/, const Slice& slice,
+                         Course course)
+      : stride_(course.stride), pitch_(slice.pitch) {
+    const int row = course.first + 8 * LaneT();
+    const int output = course.output + OutputOf(0, LaneG(), 0);
+    next_ = slice.chunks + row * pitch_ + output / 8;
+    left_ = (output < slice.outputs.count ? slice.body.count : 0) - row;
   }
 
-  __device__ void Load(int k) {
-    const Chunk* from = first_ + k * pitch_;
+  __device__ void Load() {
 #pragma unroll
-    for (int i = 0; i < 8; ++i, from += pitch_) {
-      chunks_[i] = k + i < limit_ ? LoadOnce(from) : Chunk{};
+    for (int i = 0; i < 8; ++i, next_ += pitch_) {
+      if (i < left_) chunks_[i] = LoadOnce(next_);
     }
+    next_ += (stride_ - 8) * pitch_;
+    left_ -= stride_;
   }
 
-  __device__ void Unpack() {}
+  __device__ void Unpack(int /*piece*/) {}
 
-  __device__ Fragment Get(int /*block*/, int tile) const {
+  __device__ Fragment Get(int /*piece*/, int /*block*/, int tile) const {
     Fragment fragment{};
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
@@ -209,9 +205,10 @@ class DownColumns {
   }
 
  private:
+  int stride_;
   int64_t pitch_;
-  const Chunk* first_;
-  int limit_;
+  const Chunk* next_;
+  int left_;  // Rows from there to the end of the share.
   Chunk chunks_[8] = {};
 };
 

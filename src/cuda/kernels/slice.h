@@ -1,6 +1,6 @@
 // Reads any matrix in aligned 16-byte chunks, whatever its stride and address.
 //
-// Rows that are `job.phases` apart start equally far from a chunk's boundary, and a tile takes all
+// Every 1st, 2nd, 4th or 8th row starts equally far from a chunk's boundary, and a tile takes all
 // its rows from one such phase. So the tile sees an aligned matrix, shifted along the rows by a few
 // weights. What whole chunks can't cover is left to element loads, as a head and a tail of the
 // contraction:
@@ -30,15 +30,15 @@ __device__ Slice SliceOf(const Job& job, const Tile& tile, int outputs_per_tile)
   constexpr int kCount = kPerChunk<kFormat>;
   constexpr bool kFloat = !IsQuantized(kFormat);  // Quantized rows are whole, aligned chunks.
   const Problem& p = job.problem;
-  const int phases = kFloat ? job.phases : 1;
-  int64_t rows = p.rows() - tile.phase + phases - 1;
-  TakeDigit(rows, phases);
+  const int phase_bits = kFloat ? job.phase_bits : 0;
+  const int phases = 1 << phase_bits;
+  const int64_t rows = (p.rows() - tile.phase + phases - 1) >> phase_bits;
 
   const int64_t start = MatrixStart(p, tile) + tile.phase * p.row_stride;
   const char* address = static_cast<const char*>(p.a) + start * Bits(kFormat) / 8;
   const int misalignment = kFloat ? Misalignment(address) : 0;
   const int skew = misalignment * 8 / Bits(kFormat);
-  const int64_t output = tile.output * outputs_per_tile;
+  const int64_t output = int64_t{tile.output} * outputs_per_tile;
 
   Slice slice{};
   slice.chunks = reinterpret_cast<const Chunk*>(address - misalignment);

@@ -18,39 +18,42 @@ struct Run {
 };
 
 struct Tile {
-  int64_t batch;
-  int64_t output;  // Counted in tiles.
+  int batch;
+  int output;      // Counted in tiles.
   int64_t vector;  // The first one.
   int vectors;     // How many of the tile's vectors exist.
   int phase;
   int split;
 };
 
-// `value` brought into [0, most].
-__device__ inline int Clamp(int64_t value, int most) {
-  return value < 0 ? 0 : static_cast<int>(Min(value, most));
-}
+__device__ inline int Thread() { return static_cast<int>(threadIdx.x); }
+__device__ inline int Threads() { return static_cast<int>(blockDim.x); }
+__device__ inline int Block() { return static_cast<int>(blockIdx.x); }
 
-// The thread's index in the grid.
-__device__ inline int64_t GridThread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+// The tensor cores' layouts speak of a warp's lanes as 4g + t.
+__device__ inline int LaneG() { return static_cast<int>(threadIdx.x % kWarp / 4); }
+__device__ inline int LaneT() { return static_cast<int>(threadIdx.x % 4); }
 
-// Takes the last digit off `number`. Most bases are 1, and a division is slow.
-__device__ inline int64_t TakeDigit(int64_t& number, int64_t base) {
-  if (base == 1) return 0;
-  const int64_t whole = number;
-  number = whole < base ? 0 : whole / base;
-  return whole - number * base;
-}
+// A thread's place in a grid that is cut into teams of `lanes` neighbours.
+struct Seat {
+  __device__ explicit Seat(Divisor lanes) : team(Thread()), lane(lanes.TakeDigit(team)) {
+    team += Block() * lanes.Divide(Threads());
+  }
+
+  int team;
+  int lane;
+};
 
 // Tiles that differ only in their vectors are neighbours, so they run together and share weights
 // through L2.
-__device__ inline Tile Locate(const Job& job, int64_t index, int vectors_per_tile) {
+__device__ inline Tile Locate(const Job& job, int index, int vectors_per_tile) {
   Tile tile{};
-  tile.vector = TakeDigit(index, job.vector_tiles) * vectors_per_tile;
+  tile.vector = int64_t{job.vector_tiles.TakeDigit(index)} * vectors_per_tile;
   tile.vectors = Clamp(job.problem.vectors - tile.vector, vectors_per_tile);
-  tile.phase = static_cast<int>(TakeDigit(index, job.phases));
-  tile.output = TakeDigit(index, job.output_tiles);
-  tile.split = static_cast<int>(TakeDigit(index, job.splits));
+  tile.phase = index & ((1 << job.phase_bits) - 1);
+  index >>= job.phase_bits;
+  tile.output = job.output_tiles.TakeDigit(index);
+  tile.split = job.splits.TakeDigit(index);
   tile.batch = index;
   return tile;
 }
@@ -73,6 +76,11 @@ __device__ inline int64_t VectorStart(const Problem& p, const Tile& tile, int v)
 // Where a row's scales start, and its offsets.
 __device__ inline int64_t ScalesStart(const Problem& p, const Tile& tile, int64_t row) {
   return p.matrix(tile.batch) * p.scale_matrix_stride + row * p.scale_row_stride;
+}
+
+// The group of a quantized row that holds `column`.
+__device__ inline int GroupOf(const Job& job, int64_t column) {
+  return job.blocks_per_group.Divide(static_cast<int>(static_cast<uint64_t>(column) / kBlock));
 }
 
 template <typename T>

@@ -19,13 +19,21 @@ constexpr int kPerLane = kDepth / 4;  // Lane 4g + t takes 8t to 8t + 7 of a sla
 constexpr int kSteps = kPerLane / 2;
 constexpr float kRestScale = 2048;  // Keeps the rest of a tiny value from underflowing.
 
+// The T that starts `floats` into shared memory.
+template <typename T>
+__device__ T& SharedAt(unsigned floats) {
+  return Shared<T>(static_cast<int>(floats / (sizeof(T) / sizeof(float))));
+}
+
 // A slab in shared memory, in floats. Each pitch spreads a warp's loads over all the banks.
 template <int kRows>
 struct DepthAlongRows {
   static constexpr int kHeight = kRows;
   static constexpr int kWidth = kDepth;
   static constexpr int kSize = kRows * (kWidth + 4);
-  __device__ static int At(int row, int column) { return row * (kWidth + 4) + column; }
+  __device__ static unsigned At(unsigned row, unsigned column) {
+    return row * (kWidth + 4) + column;
+  }
 };
 
 struct DepthDownColumns {
@@ -33,7 +41,7 @@ struct DepthDownColumns {
   static constexpr int kWidth = kOutputs;
   static constexpr int kSize = kDepth * (kWidth + 8);
   // The four rows that the lanes read together are stored together.
-  __device__ static int At(int row, int column) {
+  __device__ static unsigned At(unsigned row, unsigned column) {
     return (row % kPerLane * 4 + row / kPerLane) * (kWidth + 8) + column;
   }
 };
@@ -44,51 +52,72 @@ using MatrixSlab = std::conditional_t<kTransposed, DepthDownColumns, DepthAlongR
 template <bool kTransposed, int kVectors>
 constexpr int kStageSize = MatrixSlab<kTransposed>::kSize + DepthAlongRows<kVectors>::kSize;
 
-// Copies `rows` by `columns` floats to the slab at `target`, and fills the rest of it with zeros.
-template <typename Slab, typename Unit>
-__device__ void CopyInUnits(int target, const float* source, int64_t stride, int rows,
-                            int columns) {
-  constexpr int kFloats = sizeof(Unit) / sizeof(float);
-  constexpr int kAcross = Slab::kWidth / kFloats;
-  constexpr int kDown = kThreads / kAcross;
-  const int first = static_cast<int>(threadIdx.x / kAcross);
-  const int column = static_cast<int>(threadIdx.x % kAcross) * kFloats;
-  const int bytes = 4 * Clamp(columns - column, kFloats);
-  const float* from = source + first * stride + column;
-#pragma unroll(kFloats == 1 ? 1 : Slab::kHeight / kDown)
-  for (int i = 0; i < Slab::kHeight / kDown; ++i, from += kDown * stride) {
-    const int row = first + i * kDown;
-    const bool inside = row < rows && bytes > 0;
-    CopyAsync(Shared<Unit>((target + Slab::At(row, column)) / kFloats), inside ? from : source,
-              inside ? bytes : 0);
-  }
-}
-
+// Copies the slabs of the matrix, or of the vectors, one after another.
 template <typename Slab>
-__device__ void Copy(int target, const float* source, int64_t stride, int rows, int columns) {
-  if (Misalignment(source) == 0 && stride % 4 == 0) {
-    CopyInUnits<Slab, Chunk>(target, source, stride, rows, columns);
-  } else {
-    CopyInUnits<Slab, float>(target, source, stride, rows, columns);
+class Copier {
+ public:
+  // `breadth` is how many outputs or vectors exist.
+  __device__ Copier(const float* source, int64_t stride, int breadth)
+      : next_(source),
+        stride_(stride),
+        breadth_(breadth),
+        aligned_(Misalignment(source) == 0 && stride % 4 == 0) {}
+
+  // Copies `depth` of the next slab to `target`, and pads it with zeros.
+  __device__ void Copy(unsigned target, int depth) {
+    if (aligned_) {
+      CopyIn<Chunk>(target, depth);
+    } else {
+      CopyIn<float>(target, depth);
+    }
+    next_ += kDown ? kDepth * stride_ : kDepth;
   }
-}
+
+ private:
+  static constexpr bool kDown = std::is_same_v<Slab, DepthDownColumns>;
+
+  template <typename Unit>
+  __device__ void CopyIn(unsigned target, int depth) const {
+    constexpr int kFloats = sizeof(Unit) / sizeof(float);
+    constexpr int kAcross = Slab::kWidth / kFloats;
+    constexpr int kRowsAtOnce = kThreads / kAcross;
+    const auto first = static_cast<int>(threadIdx.x / kAcross);
+    const auto column = static_cast<int>(threadIdx.x % kAcross) * kFloats;
+    const int rows = kDown ? depth : breadth_;
+    const int columns = (kDown ? breadth_ : depth) - column;
+    const int bytes = columns > 0 ? 4 * Min(columns, kFloats) : 0;
+    const float* from = next_ + (first * stride_ + column);
+#pragma unroll(kFloats == 1 ? 2 : Slab::kHeight)
+    for (int i = 0; i < Slab::kHeight; i += kRowsAtOnce, from += kRowsAtOnce * stride_) {
+      CopyAsync(SharedAt<Unit>(target + Slab::At(first + i, column)), from,
+                first + i < rows ? bytes : 0);
+    }
+  }
+
+  const float* next_;
+  int64_t stride_;
+  int breadth_;
+  bool aligned_;
+};
 
 // A lane's values along the depth, of one output or one vector.
+template <int kPasses>
 struct Terms {
   uint32_t high[kPerLane];
   uint32_t rest[kPerLane];
 
   __device__ void Set(int i, float value) {
-    high[i] = ToTf32(value);
+    // `ToTf32` spends half its instructions on NaN, which three passes keep in the rest anyway.
+    high[i] = kPasses == 1 ? ToTf32(value) : (AsBits(value) + 0x1000) & 0xffffe000;
     rest[i] = AsBits((value - AsFloat(high[i])) * kRestScale);
   }
 
-  __device__ void LoadRow(int at) {
+  __device__ void LoadRow(unsigned at) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Chunk chunk = Shared<Chunk>(at / 4 + half);
+    for (int first = 0; first < kPerLane; first += 4) {
+      const Chunk chunk = SharedAt<Chunk>(at + first);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) Set(4 * half + i, AsFloat(chunk.words[i]));
+      for (int i = 0; i < 4; ++i) Set(first + i, AsFloat(chunk.words[i]));
     }
   }
 };
@@ -101,7 +130,7 @@ struct alignas(8) TwoFloats {
 template <bool kTransposed>
 __device__ int OutputOf(int lower) {
   const int warp = static_cast<int>(threadIdx.x / kWarp);
-  const int g = static_cast<int>(threadIdx.x % kWarp / 4);
+  const int g = LaneG();
   return 16 * warp + (kTransposed ? 2 * g + lower : g + 8 * lower);
 }
 
@@ -116,15 +145,15 @@ __device__ inline void AddProduct(float (&sums)[4], const uint32_t (&upper)[kPer
 }
 
 template <bool kTransposed, int kVectors, int kPasses>
-__device__ void MultiplySlabs(int stage, float (&sums)[kVectors / 8][4]) {
+__device__ void MultiplySlabs(unsigned stage, float (&sums)[kVectors / 8][4]) {
   using Matrix = MatrixSlab<kTransposed>;
-  const int g = static_cast<int>(threadIdx.x % kWarp / 4);
-  const int k = static_cast<int>(threadIdx.x % 4) * kPerLane;
-  Terms a[2];
+  const int g = LaneG();
+  const int k = LaneT() * kPerLane;
+  Terms<kPasses> a[2];
   if constexpr (kTransposed) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const auto both = Shared<TwoFloats>((stage + Matrix::At(k + i, OutputOf<true>(0))) / 2);
+      const auto both = SharedAt<TwoFloats>(stage + Matrix::At(k + i, OutputOf<true>(0)));
       a[0].Set(i, both.values[0]);
       a[1].Set(i, both.values[1]);
     }
@@ -134,7 +163,7 @@ __device__ void MultiplySlabs(int stage, float (&sums)[kVectors / 8][4]) {
   }
 #pragma unroll
   for (int n = 0; n < kVectors / 8; ++n) {
-    Terms x;
+    Terms<kPasses> x;
     x.LoadRow(stage + Matrix::kSize + DepthAlongRows<kVectors>::At(8 * n + g, k));
     float high[4] = {};
     AddProduct(high, a[0].high, a[1].high, x.high);
@@ -151,19 +180,24 @@ __device__ void MultiplySlabs(int stage, float (&sums)[kVectors / 8][4]) {
 }
 
 template <bool kTransposed, int kVectors, int kPasses>
-__global__ void __launch_bounds__(kThreads, 3) TiledTf32Kernel(Job job) {
+__global__ void __maxnreg__(168) TiledTf32Kernel(Job job) {
   using Matrix = MatrixSlab<kTransposed>;
   const Problem& p = job.problem;
-  const Tile tile = Locate(job, blockIdx.x, kVectors);
+  const Tile tile = Locate(job, Block(), kVectors);
   const Run share = ShareOf(job, tile, p.depth);
-  const int64_t output = tile.output * kOutputs;
+  const int64_t output = int64_t{tile.output} * kOutputs;
   const int outputs = Clamp(p.outputs - output, kOutputs);
-  const int64_t depth_stride = kTransposed ? p.row_stride : 1;
-  const float* a = static_cast<const float*>(p.a) + MatrixStart(p, tile) +
-                   output * (kTransposed ? 1 : p.row_stride) + share.first * depth_stride;
-  const float* x = static_cast<const float*>(p.x) + VectorStart(p, tile, 0) + share.first;
+  const int64_t corner =
+      kTransposed ? share.first * p.row_stride + output : output * p.row_stride + share.first;
+  Copier<Matrix> a(static_cast<const float*>(p.a) + MatrixStart(p, tile) + corner, p.row_stride,
+                   outputs);
+  Copier<DepthAlongRows<kVectors>> x(
+      static_cast<const float*>(p.x) + VectorStart(p, tile, 0) + share.first, p.depth,
+      tile.vectors);
 
-  const auto stage_of = [](int slab) { return slab % kStages * kStageSize<kTransposed, kVectors>; };
+  const auto stage_of = [](unsigned slab) {
+    return slab % kStages * kStageSize<kTransposed, kVectors>;
+  };
   float sums[kVectors / 8][4] = {};
   // The first rounds only fill the ring. Every round commits a group, so the count stays right.
 #pragma unroll 1
@@ -171,12 +205,9 @@ __global__ void __launch_bounds__(kThreads, 3) TiledTf32Kernel(Job job) {
     WaitForCopies<kStages - 2>();
     __syncthreads();  // This slab has arrived for all, and all are done with the one before.
     const int ahead = slab + kStages - 1;
-    const int k = ahead * kDepth;
-    if (const int left = share.count - k; left > 0) {
-      Copy<Matrix>(stage_of(ahead), a + k * depth_stride, p.row_stride,
-                   kTransposed ? left : outputs, kTransposed ? outputs : left);
-      Copy<DepthAlongRows<kVectors>>(stage_of(ahead) + Matrix::kSize, x + k, p.depth, tile.vectors,
-                                     left);
+    if (const int left = share.count - ahead * kDepth; left > 0) {
+      a.Copy(stage_of(ahead), left);
+      x.Copy(stage_of(ahead) + Matrix::kSize, left);
     }
     CommitCopies();
     if (slab >= 0) MultiplySlabs<kTransposed, kVectors, kPasses>(stage_of(slab), sums);
@@ -189,7 +220,7 @@ __global__ void __launch_bounds__(kThreads, 3) TiledTf32Kernel(Job job) {
   for (int n = 0; n < kVectors / 8; ++n) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int v = 8 * n + 2 * static_cast<int>(threadIdx.x % 4) + i % 2;
+      const int v = 8 * n + 2 * LaneT() + i % 2;
       slot(v, OutputOf<kTransposed>(i / 2)) = sums[n][i];
     }
   }
@@ -200,13 +231,13 @@ __global__ void __launch_bounds__(kThreads, 3) TiledTf32Kernel(Job job) {
   for (int v = static_cast<int>(threadIdx.x / kOutputs); v < tile.vectors;
        v += kThreads / kOutputs) {
     Finish(job, tile, v, output + i,
-           Repair<Format::kF32>(slot(v, i), p, tile, v, output + i, share));
+           Repair<Format::kF32>(slot(v, i), job, tile, v, output + i, share));
   }
 }
 
 template <bool kTransposed, int kVectors>
 void RunInstance(const Job& job, Stream stream, int passes) {
-  const Grid grid(job.tiles, kThreads, sizeof(float) * kStages * kStageSize<kTransposed, kVectors>);
+  const Grid grid{job.tiles, kThreads, sizeof(float) * kStages * kStageSize<kTransposed, kVectors>};
   Select<1, 3>(passes, "kernel 'tiled_tf32' makes 1 or 3 passes", [&](auto count) {
     Launch<TiledTf32Kernel<kTransposed, kVectors, count.value>>(grid, stream, job);
   });

@@ -15,69 +15,86 @@ template <Format kFormat, Format kX, int kVectors>
 struct Team {
   using T = Sum<kFormat>;
   static constexpr int kCount = kPerChunk<kFormat>;
-  // Several vectors need twice the registers, so half as many threads load twice as much.
-  static constexpr int kBlocksPerSm = kVectors == 1 ? 4 : 2;
+  // Several vectors need twice the registers. Where those allow it, half as many threads then load
+  // twice as much.
+  static constexpr int kRegisters = kVectors == 1 ? 64 : 128;
+  static constexpr int kLoads = kVectors > 1 && Bits(kFormat) >= 32 ? 8 : 4;
   static constexpr int kRows = kVectors * sizeof(T) > 32 ? 2 : 4;
-  static constexpr int kChunksPerRow = 16 / kBlocksPerSm / kRows;
+  static constexpr int kChunksPerRow = kLoads / kRows;
   static constexpr int kSums = kVectors * kRows;
 
   // Rows and vectors past the end repeat the last one, which spares the loop their tests.
   const Chunk* rows[kRows];
-  const char* x[kVectors];
+  const Stored<kX>* x[kVectors];
+  int left;  // Chunks from there to the end of the share.
+  Chunk weights[kChunksPerRow][kRows] = {};
   T sums[kSums] = {};
 
+  // The elements of vector `v` that meet a chunk of weights, `ahead` chunks from the lane's own.
   template <bool kAligned>
-  __device__ void LoadX(T (&values)[kCount], int v, int chunk) const {
+  __device__ void LoadX(T (&values)[kCount], int v, int ahead) const {
     constexpr int kChunks = kCount / kPerChunk<kX>;
+    const Stored<kX>* from = x[v] + ahead * kCount;
     if constexpr (kAligned) {
       Chunk pieces[kChunks];
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) {
-        pieces[i] = Load(reinterpret_cast<const Chunk*>(x[v]) + int64_t{chunk} * kChunks + i);
-      }
+      for (int i = 0; i < kChunks; ++i) pieces[i] = Load(reinterpret_cast<const Chunk*>(from) + i);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         values[i] = Element<kX>(pieces[i / kPerChunk<kX>], i % kPerChunk<kX>);
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        values[i] = LoadElement<kX>(x[v], int64_t{chunk} * kCount + i);
-      }
+      for (int i = 0; i < kCount; ++i) values[i] = LoadElement<kX>(from, i);
     }
   }
 
   template <bool kAligned>
-  __device__ void Multiply(const Chunk (&weights)[kRows], int chunk) {
+  __device__ void Multiply(const Chunk (&loaded)[kRows], int ahead) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       T values[kCount];
-      LoadX<kAligned>(values, v, chunk);
+      LoadX<kAligned>(values, v, ahead);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
-          sums[v * kRows + r] += Element<kFormat>(weights[r], i) * values[i];
+          sums[v * kRows + r] += Element<kFormat>(loaded[r], i) * values[i];
         }
       }
     }
   }
 
+  __device__ void Advance(int chunks) {
+#pragma unroll
+    for (const Chunk*& row : rows) row += chunks;
+#pragma unroll
+    for (const Stored<kX>*& vector : x) vector += chunks * kCount;
+    left -= chunks;
+  }
+
+  __device__ void LoadRound(int lanes) {
+#pragma unroll
+    for (int i = 0; i < kChunksPerRow; ++i) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        if (i * lanes < left) weights[i][r] = LoadOnce(rows[r] + i * lanes);
+      }
+    }
+  }
+
+  // A round ends with the next one's loads. At its start, ptxas would put some of them off until
+  // after the first multiplications, to save registers.
   template <bool kAligned>
-  __device__ void AddBody(int chunks, int lane, int lanes) {
+  __device__ void AddBody(int lanes) {
 #pragma unroll 1
-    for (int first = lane; first < chunks; first += kChunksPerRow * lanes) {
-      Chunk weights[kChunksPerRow][kRows];
+    while (left > 0) {
 #pragma unroll
       for (int i = 0; i < kChunksPerRow; ++i) {
-        const int chunk = Min(first + i * lanes, chunks - 1);
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) weights[i][r] = LoadOnce(rows[r] + chunk);
+        if (i * lanes < left) Multiply<kAligned>(weights[i], i * lanes);
       }
-#pragma unroll
-      for (int i = 0; i < kChunksPerRow; ++i) {
-        if (first + i * lanes < chunks) Multiply<kAligned>(weights[i], first + i * lanes);
-      }
+      Advance(kChunksPerRow * lanes);
+      LoadRound(lanes);
     }
   }
 
@@ -103,25 +120,28 @@ struct Team {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       const int64_t start = VectorStart(p, tile, Min(v, tile.vectors - 1)) + slice.body.first;
-      x[v] = static_cast<const char*>(p.x) + start * (Bits(kX) / 8);
+      x[v] = static_cast<const Stored<kX>*>(p.x) + start;
       misalignment |= Misalignment(x[v]);
     }
     AddEdges(slice, lane, lanes);
+    left = slice.body.count / kCount;
+    Advance(lane);
+    LoadRound(lanes);
     if (misalignment == 0) {
-      AddBody<true>(slice.body.count / kCount, lane, lanes);
+      AddBody<true>(lanes);
     } else {
-      AddBody<false>(slice.body.count / kCount, lane, lanes);
+      AddBody<false>(lanes);
     }
   }
 };
 
 template <Format kFormat, Format kX, int kVectors>
-__global__ void __launch_bounds__(kThreads, Team<kFormat, kX, kVectors>::kBlocksPerSm)
-    VectorizedKernel(Job job, int lanes) {
+__global__ void __maxnreg__((Team<kFormat, kX, kVectors>::kRegisters))
+    VectorizedKernel(Job job, Divisor team_size) {
   using Ours = Team<kFormat, kX, kVectors>;
   using T = Sum<kFormat>;
-  int64_t index = GridThread();
-  const auto lane = static_cast<int>(TakeDigit(index, lanes));
+  const int lanes = team_size.value();
+  const auto [index, lane] = Seat(team_size);
   const Tile tile = Locate(job, Min(index, job.tiles - 1), kVectors);
   const Slice slice = SliceOf<kFormat, false>(job, tile, Ours::kRows);
   const int rows = index < job.tiles ? slice.outputs.count : 0;
@@ -130,9 +150,8 @@ __global__ void __launch_bounds__(kThreads, Team<kFormat, kX, kVectors>::kBlocks
   if (rows > 0) team.Add(job.problem, tile, slice, lane, lanes);
 
   // Each warp of a team leaves its sums in shared memory, and the lanes finish one output each.
-  const int width = Min(lanes, kWarp);
-  SumAcrossLanes(team.sums, 1, width);
-  const int slot = static_cast<int>(threadIdx.x) / width;
+  SumAcrossLanes(team.sums, 1, Min(lanes, kWarp));
+  const int slot = lanes < kWarp ? team_size.Divide(Thread()) : Thread() / kWarp;
   if (lane % kWarp == 0) {
 #pragma unroll
     for (int j = 0; j < Ours::kSums; ++j) Shared<T>(slot * Ours::kSums + j) = team.sums[j];
@@ -159,8 +178,8 @@ void RunInstance(const Call& call, Stream stream, int lanes, int splits) {
                                  .step = lanes * Ours::kCount,
                                  .chunked = true});
   const int slots = kThreads / Min(lanes, kWarp);
-  const Grid grid(CeilDiv(job.tiles, kThreads / lanes), kThreads, slots * sizeof(Ours::sums));
-  Launch<VectorizedKernel<kFormat, kX, kVectors>>(grid, stream, job, lanes);
+  const Grid grid{CeilDiv(job.tiles, kThreads / lanes), kThreads, slots * sizeof(Ours::sums)};
+  Launch<VectorizedKernel<kFormat, kX, kVectors>>(grid, stream, job, Divisor(lanes));
   CombineParts(job, stream);
 }
 

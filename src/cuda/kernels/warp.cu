@@ -13,39 +13,40 @@ constexpr int kThreads = 256;
 constexpr int kLoads = 4;  // Weights in flight in each lane.
 
 template <Format kFormat, Format kX>
-__global__ void __launch_bounds__(kThreads, 5) WarpKernel(Job job, int lanes) {
+__global__ void __maxnreg__(48) WarpKernel(Job job, Divisor team) {
   using T = Sum<kFormat>;
   const Problem& p = job.problem;
-  int64_t index = GridThread();
-  const auto lane = static_cast<int>(TakeDigit(index, lanes));
+  const int lanes = team.value();
+  auto [index, lane] = Seat(team);
   const bool active = index < job.tiles;
 
   Tile tile{};
-  tile.output = TakeDigit(index, p.outputs);
-  tile.vector = TakeDigit(index, p.vectors);
-  tile.split = static_cast<int>(TakeDigit(index, job.splits));
+  tile.output = job.output_tiles.TakeDigit(index);
+  tile.vector = job.vector_tiles.TakeDigit(index);
+  tile.split = job.splits.TakeDigit(index);
   tile.batch = index;
 
   T sum[1] = {};
   if (active) {
     const Run share = ShareOf(job, tile, p.depth);
     const int64_t stride = p.transposed ? p.row_stride : 1;
-    const int64_t a = MatrixStart(p, tile) + tile.output * (p.transposed ? 1 : p.row_stride) +
-                      share.first * stride;
-    const int64_t x = VectorStart(p, tile, 0) + share.first;
+    const int64_t k = share.first + lane;
+    const Stored<kFormat>* a = static_cast<const Stored<kFormat>*>(p.a) + MatrixStart(p, tile) +
+                               tile.output * (p.transposed ? 1 : p.row_stride) + k * stride;
+    const Stored<kX>* x = static_cast<const Stored<kX>*>(p.x) + VectorStart(p, tile, 0) + k;
 #pragma unroll 1
-    for (int first = lane; first < share.count; first += kLoads * lanes) {
-      T weights[kLoads];
-      T values[kLoads];
+    for (int left = share.count - lane; left > 0; left -= kLoads * lanes) {
+      Stored<kFormat> weights[kLoads];
+      Stored<kX> values[kLoads];
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const int k = first + i * lanes;
-        weights[i] = k < share.count ? LoadElement<kFormat>(p.a, a + k * stride) : 0;
-        values[i] = k < share.count ? LoadElement<kX>(p.x, x + k) : 0;
+      for (int i = 0; i < kLoads; ++i, a += lanes * stride, x += lanes) {
+        weights[i] = i * lanes < left ? Load(a) : 0;
+        values[i] = i * lanes < left ? Load(x) : 0;
       }
       T step = 0;
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) step += weights[i] * values[i];
+      for (int i = 0; i < kLoads; ++i)
+        step += ValueOf<kFormat>(weights[i]) * ValueOf<kX>(values[i]);
       sum[0] += step;
     }
   }
@@ -61,9 +62,9 @@ void RunWarp(const Call& call, Stream stream) {
   const int splits = parameters.TakeSplits();
   const Job job = MakeJob(
       call, {.outputs = 1, .vectors = 1, .splits = splits, .step = lanes, .chunked = false});
-  const Grid grid(CeilDiv(job.tiles, kThreads / lanes), kThreads);
+  const Grid grid{CeilDiv(job.tiles, kThreads / lanes), kThreads, 0};
   SelectFloats(call.problem, [&](auto format, auto x_format) {
-    Launch<WarpKernel<format.value, x_format.value>>(grid, stream, job, lanes);
+    Launch<WarpKernel<format.value, x_format.value>>(grid, stream, job, Divisor(lanes));
   });
   CombineParts(job, stream);
 }
