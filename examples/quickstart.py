@@ -47,7 +47,8 @@ def main() -> None:
     matrices, exact_a = [jnp.array(a) for _ in range(MATRICES)], np.asarray(a, np.float64)
     products = {"jax_gemv": jax_gemv.matvec, **PLAIN_JAX}
     batched = {name: jax.vmap(product, in_axes=(None, 0)) for name, product in products.items()}
-    print(f"A {SIZE} x {SIZE} bfloat16 matrix and float32 vectors, on {a.device.device_kind}")
+    device = jax.devices()[0].device_kind
+    print(f"A {SIZE} x {SIZE} bfloat16 matrix and float32 vectors, on {device}")
 
     for title, forms, shape in [("jit", products, (SIZE,)), ("jit of vmap", batched, (4, SIZE))]:
         x = jnp.asarray(rng.standard_normal(shape, np.float32))

@@ -96,7 +96,7 @@ def gemv(
     return _gemv(call, alpha, a, x, beta, y)
 
 
-def _integer(value: Any, name: str) -> int:
+def _integer(value: Any, name: str) -> Any:
     if jax.export.is_symbolic_dim(value):
         return value
     try:

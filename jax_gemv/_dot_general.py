@@ -84,15 +84,18 @@ def _dense(q: QuantizedMatrix, dtype: np.dtype) -> jax.Array:
     return q.dequantize(jnp.finfo(dtype).dtype).astype(dtype)
 
 
+def _shape(var: Any) -> tuple[int, ...]:
+    return var.aval.shape
+
+
 def _subscripts(eqn: JaxprEqn) -> tuple[tuple[str, str], str]:
     """The letters of the two operands' axes, and of the result's."""
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = eqn.params["dimension_numbers"]
     fresh = letters()
-    lhs = "".join(next(fresh) for _ in eqn.invars[0].aval.shape)
+    lhs = "".join(next(fresh) for _ in _shape(eqn.invars[0]))
     partners = dict(zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch), strict=True))
-    rhs = "".join(
-        lhs[partners[i]] if i in partners else next(fresh) for i in range(eqn.invars[1].aval.ndim)
-    )
+    rhs_axes = range(len(_shape(eqn.invars[1])))
+    rhs = "".join(lhs[partners[i]] if i in partners else next(fresh) for i in rhs_axes)
     return (lhs, rhs), "".join(lhs[i] for i in lhs_batch) + without(lhs, rhs) + without(rhs, lhs)
 
 
@@ -128,7 +131,7 @@ def form_of(eqn: JaxprEqn, quantized: int | None = None) -> tuple[int, Form]:
         rows_and_columns = sorted((a in out_axes, a in axes[1 - matrix]) for a in axes[matrix][-2:])
         if rows_and_columns != [(False, True), (True, False)]:
             raise NoKernel("it doesn't contract exactly one of a quantized matrix's last two axes")
-    elif math.prod(eqn.invars[0].aval.shape[i] for i in summed) <= 1:
+    elif math.prod(_shape(eqn.invars[0])[i] for i in summed) <= 1:
         raise NoKernel("an outer product has no sum")
     elif outputs <= 1:
         raise NoKernel("neither side is a matrix")

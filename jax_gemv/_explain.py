@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from . import _context, _native
-from ._device import GPUS
+from ._device import GPUS, Device
 from ._plan import Plan, Recorder
 from ._static import split
 from ._table import Rows, Tabular
@@ -36,7 +36,7 @@ def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Se
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}: explain(fn, *args).")
-    devices = {"cpu": _native.cpu(), **GPUS}
+    devices: dict[str, Device] = {"cpu": _native.cpu(), **GPUS}
     if device is not None and (not isinstance(device, str) or device.lower() not in devices):
         raise ValueError(
             f"device {device!r} is unknown. Pass None or one of: {', '.join(devices)}."

@@ -80,7 +80,7 @@ class Form:
         return self.with_axes(a="".join(self.axes.a[axis] for axis in order))
 
     def sizes(self, operands: Operands) -> dict[str, int]:
-        sizes = {}
+        sizes: dict[str, int] = {}
         for name in ("a", "index", "x"):
             if (axes := getattr(self.axes, name)) is not None:
                 sizes |= dict(zip(axes, getattr(operands, name).shape, strict=True))

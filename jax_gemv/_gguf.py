@@ -14,7 +14,7 @@ def read(tensor: Any) -> tuple[str, np.ndarray, np.ndarray, np.ndarray | None]:
     """The format, and the codes, scales and offsets as `from_codes` takes them."""
     if not hasattr(tensor, "tensor_type"):
         raise TypeError(
-            f"from_gguf takes an item of gguf.GGUFReader(path).tensors, not {type(tensor).__name__}."
+            f"from_gguf takes one of gguf.GGUFReader(path).tensors, not {type(tensor).__name__}."
         )
     kind = tensor.tensor_type.name
     if kind not in _FORMATS:

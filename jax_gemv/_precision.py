@@ -15,7 +15,7 @@ _STRICTNESS = (lax.Precision.DEFAULT, lax.Precision.HIGH, lax.Precision.HIGHEST)
 def canonical_precision(precision: Any) -> Precision:
     """One hashable value for each spelling. It reads JAX's default, so call it while tracing."""
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision
+        precision = jax.default_matmul_precision.value
     if precision is None or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return precision
     if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:

@@ -97,7 +97,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: Form) -> tupl
     dtype, sharding = product_dtype(operands, form), jax.typeof(out).sharding
 
     # The product is linear in each of these: in a quantized matrix's scales and offsets together.
-    changes = [{name: moving[name]} for name in ("a", "x", "alpha") if name in moving]
+    changes = [{name: moving[name]} for name in moving if name in ("a", "x", "alpha")]
     if moving.keys() & {"scales", "offsets"}:
         both = named.keys() & {"scales", "offsets"}
         changes.append({name: ad.instantiate_zeros(named[name]) for name in both})

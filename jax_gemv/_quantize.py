@@ -75,8 +75,9 @@ def _quantize(w: jax.Array, format: Format, group_size: int | None, axis: int) -
     groups = rows.reshape(*outer, count, length // count)
 
     # The scale is rounded up and the offset down, so that no weight falls outside the codes.
-    extremes = {"axis": -1, "keepdims": True} | ({} if length else {"initial": 0})
-    smallest, largest = groups.min(**extremes), groups.max(**extremes)
+    initial = None if length else 0
+    smallest = groups.min(-1, keepdims=True, initial=initial)
+    largest = groups.max(-1, keepdims=True, initial=initial)
     offsets = None
     if format.has_offsets:
         offsets = _round_to_bfloat16(smallest, up=False)

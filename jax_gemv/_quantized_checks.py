@@ -59,7 +59,7 @@ def check_values(array: Any, name: str, low: float, high: float, wanted: str) ->
 
 
 def as_numeric(value: Any, name: str) -> Any:
-    """A JAX or NumPy array of real numbers. NumPy's stay on the host, to be checked at full width."""
+    """An array of real numbers. NumPy's stay on the host, to be checked at full width."""
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}.")

@@ -60,7 +60,7 @@ def canonical_sharding(sharding: Any, ndim: int, *operands: Any) -> NamedShardin
 
 
 def result_sharding(avals: Operands, form: Form) -> NamedSharding:
-    """As for `jnp.matmul`: each axis keeps its operands' split, and a split sum must be asked for."""
+    """As for `jnp.matmul`: an axis keeps its operands' split, and a split sum must be asked for."""
     split: Split = {}
     for name, aval in avals.named().items():
         for axis, names in _split(getattr(form.axes, name), aval.sharding).items():
@@ -126,7 +126,7 @@ def per_shard(
     out_sharding: NamedSharding,
 ) -> jax.Array:
     """Runs the product on each shard, and adds up the parts of a split sum before rounding."""
-    mesh, split = out_sharding.mesh, _plan_split(operands, form, out_sharding)
+    mesh, split = out_sharding.mesh.abstract_mesh, _plan_split(operands, form, out_sharding)
     summed = tuple(name for axis in without("".join(split), form.out_axes) for name in split[axis])
     specs = form.axes.fill(_spec(axes, split) for axes in form.axes.present())
     if form.format and operands.scales.shape[-1] == 1:

@@ -114,7 +114,7 @@ def _process_tunings() -> tuple[Tuning, ...]:
 
 
 def _find(entry: Entry, ranked: list[Candidate]) -> Candidate | None:
-    """A file only picks among the heuristic's own candidates, so it can't describe an unsafe one."""
+    """A file only picks among the heuristic's own candidates, so it can't name an unsafe one."""
     wanted = (entry.kernel, entry.params)
     return next((c for c in ranked if (c.kernel, dict(c.launch.params)) == wanted), None)
 

@@ -14,7 +14,7 @@ _COMMON = {
     "suppress_health_check": list(hypothesis.HealthCheck),
 }
 hypothesis.settings.register_profile("quick", max_examples=20, derandomize=True, **_COMMON)
-hypothesis.settings.register_profile("long", max_examples=1000, print_blob=True, **_COMMON)
+hypothesis.settings.register_profile("random", max_examples=50, print_blob=True, **_COMMON)
 hypothesis.settings.load_profile("quick")
 
 

@@ -72,7 +72,8 @@ def test_a_gpu_that_cannot_be_served_warns_once_and_uses_xla(monkeypatch, reques
 RUN = """
 import jax.numpy as jnp, jax_gemv
 args = jnp.ones((512, 1024), jnp.bfloat16), jnp.ones(1024)
-print(jax_gemv.explain(jax_gemv.matvec, *args)[0].kernel, jax_gemv.matvec(*args)[0], jax_gemv._cpu.isa())
+(plan,) = jax_gemv.explain(jax_gemv.matvec, *args)
+print(plan.kernel, jax_gemv.matvec(*args)[0], jax_gemv._cpu.isa())
 """
 
 
@@ -106,12 +107,15 @@ def test_a_process_pinned_to_one_core_gives_the_same_bits():
 REPEATED = """
 import resource, jax, jax.numpy as jnp, jax_gemv
 a = jax_gemv.quantize(jnp.ones((256, 1024)), "int4", group_size=32)
-fn = jax.jit(lambda a, x: jax_gemv.vecmat(jax_gemv.matvec(a, x, kernel="cpu_dot"), a, kernel="cpu_axpy"))
+@jax.jit
+def fn(a, x):
+    return jax_gemv.vecmat(jax_gemv.matvec(a, x, kernel="cpu_dot"), a, kernel="cpu_axpy")
 x = jnp.ones(1024)
 for calls in (5_000, 50_000):
     for _ in range(calls):
         fn(a, x).block_until_ready()
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, sum(jax_gemv._cpu.launch_counts().values()))
+    launches = sum(jax_gemv._cpu.launch_counts().values())
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, launches)
 """
 
 

@@ -8,7 +8,8 @@ OPTIONS = "precision=None, preferred_element_type=None, out_sharding=None, kerne
 SIGNATURES = {
     "matvec": f"(a, x, *, index=None, {OPTIONS})",
     "vecmat": f"(x, a, *, index=None, {OPTIONS})",
-    "gemv": f"(alpha, a, x, beta=0, y=None, *, trans='N', m=None, n=None, incx=1, incy=1, {OPTIONS})",
+    "gemv": f"(alpha, a, x, beta=0, y=None, *, trans='N', m=None, n=None, "
+    f"incx=1, incy=1, {OPTIONS})",
     "dot_general": "(lhs, rhs, dimension_numbers, precision=None, preferred_element_type=None, *, "
     "out_sharding=None)",
     "accelerate": "(fn)",

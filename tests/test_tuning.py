@@ -80,7 +80,8 @@ def test_tunings_nest_yield_to_a_forced_kernel_and_stay_in_their_thread(cpu, pat
 
 COMPILE = """
 import jax, jax.numpy as jnp, jax_gemv
-compiled = jax.jit(jax_gemv.matvec).lower(jnp.ones((512, 1024), jnp.bfloat16), jnp.ones(1024)).compile()
+a, x = jnp.ones((512, 1024), jnp.bfloat16), jnp.ones(1024)
+compiled = jax.jit(jax_gemv.matvec).lower(a, x).compile()
 print("jax_gemv_cpu_dot" in compiled.as_text())
 """
 

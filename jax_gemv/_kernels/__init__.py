@@ -6,7 +6,7 @@ from .._device import Cpu, Gpu
 from . import cpu, cuda
 from .base import Kernel
 
-NAMES = tuple(sorted({kernel.name for kernel in (*cpu.KERNELS, *cuda.KERNELS)}))
+NAMES = sorted({kernel.name for kernel in cpu.KERNELS} | {kernel.name for kernel in cuda.KERNELS})
 
 
 def kernels_of(device: Cpu | Gpu) -> tuple[Kernel[Any], ...]:
