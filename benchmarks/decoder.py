@@ -1,0 +1,157 @@
+"""Tokens per second of examples/decode.py's model: on our kernels, in plain JAX, and in llama.cpp.
+
+python benchmarks/decoder.py
+"""
+
+import argparse
+import functools
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import peers
+
+import jax_gemv
+from jax_gemv._table import as_text
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import decode
+
+PROMPT = [504, 3575, 282, 4649, 314]
+"""The capital of France is"""
+TOKENS = 24
+PAUSE_SECONDS = 0.1
+FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+TENSOR_NAMES = {
+    "input_layernorm": "attn_norm",
+    "q_proj": "attn_q",
+    "k_proj": "attn_k",
+    "v_proj": "attn_v",
+    "o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "gate_proj": "ffn_gate",
+    "up_proj": "ffn_up",
+    "down_proj": "ffn_down",
+}
+
+Decoder = Callable[[], tuple[list[int], float]]
+
+
+def in_jax(config: decode.Config, matvec: decode.Matvec, weights: decode.Weights) -> Decoder:
+    step = jax.jit(functools.partial(decode.step, config, matvec), donate_argnums=1)
+    length = len(PROMPT) + TOKENS
+    return lambda: decode.decode(step, weights, decode.empty_caches(config, length), PROMPT, TOKENS)
+
+
+def write_gguf(path: Path, config: decode.Config, weights: decode.Weights, format: str) -> None:
+    """The very same weights, for llama.cpp."""
+    import ggml_peer
+    import gguf
+
+    first = weights["layers"][0]
+    vocabulary, width = weights["embed_tokens"].shape
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("no_vocab")
+    writer.add_vocab_size(vocabulary)
+    writer.add_context_length(256)
+    writer.add_embedding_length(width)
+    writer.add_block_count(config.layers)
+    writer.add_feed_forward_length(first["up_proj"].shape[0])
+    writer.add_head_count(first["q_proj"].shape[0] // config.head_size)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_rope_freq_base(config.rope_theta)
+    writer.add_layer_norm_rms_eps(config.norm_epsilon)
+
+    tensors = {"token_embd": weights["embed_tokens"], "output_norm": weights["norm"]}
+    for i, layer in enumerate(weights["layers"]):
+        tensors |= {f"blk.{i}.{TENSOR_NAMES[name]}": w for name, w in layer.items()}
+    for name, w in tensors.items():
+        if w.ndim == 1:
+            writer.add_tensor(f"{name}.weight", np.asarray(w))
+            continue
+        rows = ggml_peer.stored(w).view(np.uint8)
+        if name.endswith(("attn_q", "attn_k")):  # llama.cpp rotates neighbours, not halves.
+            halves = rows.reshape(-1, 2, config.head_size // 2, rows.shape[1])
+            rows = halves.swapaxes(1, 2).reshape(rows.shape)
+        kind = gguf.GGMLQuantizationType[FORMATS[format]]
+        writer.add_tensor(f"{name}.weight", rows, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def in_llama_cpp(path: Path, vocabulary: int) -> Decoder:
+    import llama_cpp as lc
+
+    lc.set_verbose(False)
+    model = lc.llama_model_load_from_file(bytes(path), lc.llama_model_default_params())
+    options = lc.llama_context_default_params()
+    options.n_threads = options.n_threads_batch = peers.THREADS
+    context = lc.llama_init_from_model(model, options)
+
+    def step(weights: Any, caches: None, token: int, position: int) -> tuple[np.ndarray, None]:
+        if position == 0:
+            lc.llama_memory_clear(lc.llama_get_memory(context), True)
+        tokens = (lc.llama_token * 1)(token)
+        if lc.llama_decode(context, lc.llama_batch_get_one(tokens, 1)):
+            raise RuntimeError("llama_decode failed")
+        return np.ctypeslib.as_array(lc.llama_get_logits(context), (vocabulary,)), None
+
+    return lambda: decode.decode(step, {}, None, PROMPT, TOKENS)
+
+
+def measure(model: Path, format: str, rounds: int, scratch: Path) -> dict[str, Any]:
+    config, weights = decode.load(model, format)
+    decoders = {"jax_gemv": in_jax(config, jax_gemv.matvec, weights)}
+    if format == "bf16":  # On quantized weights, and with `jnp.matmul`, it is several times slower.
+        decoders["plain JAX"] = in_jax(config, decode.PLAIN_JAX["multiply and sum"], weights)
+    if "ggml" in peers.INSTALLED:
+        path = scratch / f"{format}.gguf"
+        write_gguf(path, config, weights, format)
+        decoders["llama.cpp"] = in_llama_cpp(path, weights["embed_tokens"].shape[0])
+
+    # llama.cpp rounds the activations, so its tokens part from ours sooner or later.
+    starts = {name: decoder()[0][:2] for name, decoder in decoders.items()}
+    if any(start != starts["jax_gemv"] for start in starts.values()):
+        raise ArithmeticError(f"the {format} decoders disagree on the first tokens: {starts}")
+    speeds: dict[str, list[float]] = {name: [] for name in decoders}
+    for _ in range(rounds):
+        for name, decoder in decoders.items():
+            time.sleep(PAUSE_SECONDS)
+            speeds[name].append(decoder()[1])
+    return {name: statistics.median(found) for name, found in speeds.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--weights", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
+    arguments = parser.parse_args()
+    model = decode.find(decode.MODEL)
+    results = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for format in arguments.weights:
+            print(f"Decoding with {format} weights", file=sys.stderr)
+            results[format] = measure(model, format, arguments.rounds, Path(scratch))
+
+    names = ["jax_gemv", "plain JAX", "llama.cpp"]
+    rows = [
+        [format, *(f"{speeds[name]:.0f}" if name in speeds else "" for name in names)]
+        for format, speeds in results.items()
+    ]
+    print(as_text(["tokens/s", *names], rows))
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    (arguments.output / "decoder.json").write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Other libraries' products, on the same weights and as many threads. Each is optional."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_gemv import _native
+from jax_gemv._cli.bench import Case
+from jax_gemv._formats import FORMATS
+from jax_gemv._timing import Contender
+
+THREADS = _native.cpu().threads
+PACKAGES = {"PyTorch": "torch", "ggml": "llama_cpp"}
+INSTALLED = {name for name, package in PACKAGES.items() if importlib.util.find_spec(package)}
+
+
+def _eager(product: Callable[[Any], Any], matrices: Sequence[Any], result: Any) -> Contender:
+    def run(passes: int) -> None:
+        for _ in range(passes):
+            for matrix in matrices:
+                product(matrix)
+
+    return Contender(run, len(matrices), result)
+
+
+def _forms(case: Case, x: Any) -> dict[str, Callable[[Any], Any]]:
+    if case.transposed:
+        return {"": lambda a: x @ a}
+    if case.vectors == 1:
+        return {"": lambda a: a @ x}
+    return {" x @ a.T": lambda a: x @ a.T, " a @ x.T": lambda a: (a @ x.T).T}
+
+
+def _numpy(case: Case, copies: list[Any], x: Any) -> dict[str, Contender]:
+    if case.format not in ("float32", "float64"):
+        return {}  # It has no BLAS for the others.
+    matrices = [np.asarray(copy) for copy in copies]
+    return {
+        f"NumPy{name}": _eager(form, matrices, form(matrices[0]))
+        for name, form in _forms(case, np.asarray(x)).items()
+    }
+
+
+def _torch(case: Case, copies: list[Any], x: Any) -> dict[str, Contender]:
+    if "PyTorch" not in INSTALLED or FORMATS[case.format].quantized:
+        return {}
+    import torch
+
+    torch.set_num_threads(THREADS)
+    matrices = [torch.from_dlpack(copy) for copy in copies]
+    return {
+        f"PyTorch{name}": _eager(form, matrices, form(matrices[0]).double().numpy())
+        for name, form in _forms(case, torch.from_dlpack(x)).items()
+    }
+
+
+def _ggml(case: Case, copies: list[Any], x: Any) -> dict[str, Contender]:
+    if "ggml" not in INSTALLED:
+        return {}
+    import ggml_peer
+
+    if case.transposed or case.format not in ggml_peer.TYPES:
+        return {}
+    operands = (case.format, copies[0], len(copies), x, THREADS)
+    found = {"ggml": ggml_peer.contender(*operands)}
+    if case.format == "int4" and (repacking := ggml_peer.repacking()):
+        found["ggml repacked"] = ggml_peer.contender(*operands, repacking)
+    return found
+
+
+def contenders(case: Case, copies: list[Any], x: Any) -> dict[str, Contender]:
+    """Every form of every installed peer that serves the case, named by its library first."""
+    return _numpy(case, copies, x) | _torch(case, copies, x) | _ggml(case, copies, x)
