@@ -24,19 +24,17 @@ PLAIN_JAX: dict[str, Product] = {
 
 
 def race(products: dict[str, Product], matrices: list[Array], x: Array) -> dict[str, float]:
-    """Median seconds per product, over interleaved rounds of `x = a @ x` through the matrices."""
+    """Median seconds per product, over interleaved rounds through all the matrices."""
 
-    def chain(product: Product, matrices: list[Array], x: Array) -> Array:
-        for a in matrices:
-            x = product(a, x)
-        return x
+    def each(product: Product, matrices: list[Array], x: Array) -> list[Array]:
+        return [product(a, x) for a in matrices]
 
-    compiled = jax.jit(chain, static_argnums=0)
+    compiled = jax.jit(each, static_argnums=0)
     samples: dict[str, list[float]] = {name: [] for name in products}
     for _ in range(1 + ROUNDS):
         for name, product in products.items():
             started = time.perf_counter()
-            compiled(product, matrices, x).block_until_ready()
+            jax.block_until_ready(compiled(product, matrices, x))
             samples[name].append((time.perf_counter() - started) / len(matrices))
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
