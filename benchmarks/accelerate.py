@@ -1,0 +1,91 @@
+"""Unmodified bf16 Flax NNX and Equinox MLPs, with and without `accelerate`.
+
+python benchmarks/accelerate.py
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jax_gemv
+from jax_gemv._table import as_text
+from jax_gemv._timing import cold_copies, compiled, race
+
+WIDTH = 4096
+LAYERS = 4
+# Each layer rounds its result to bf16, and either side may round it the other way.
+TOLERANCE = 2 * LAYERS * 2.0**-8
+
+Apply = Callable[[Any, jax.Array], Any]
+
+
+def flax_mlp() -> tuple[Apply, Any]:
+    rngs = nnx.Rngs(0)
+    layers = [nnx.Linear(WIDTH, WIDTH, param_dtype=jnp.bfloat16, rngs=rngs) for _ in range(LAYERS)]
+    graph, state = nnx.split(nnx.Sequential(*(f for layer in layers for f in (layer, jnp.tanh))))
+    return lambda state, x: nnx.merge(graph, state)(x), state
+
+
+def equinox_mlp() -> tuple[Apply, Any]:
+    key = jax.random.key(0)
+    mlp = eqx.nn.MLP(WIDTH, WIDTH, WIDTH, LAYERS - 1, jnp.tanh, dtype=jnp.bfloat16, key=key)
+    arrays, rest = eqx.partition(mlp, eqx.is_array)
+    return lambda arrays, x: eqx.combine(arrays, rest)(x), arrays
+
+
+def scanned_mlp() -> tuple[Apply, Any]:
+    def apply(stack: jax.Array, x: jax.Array) -> jax.Array:
+        return jax.lax.scan(lambda x, w: (jnp.tanh(w @ x), None), x, stack)[0]
+
+    stack = jax.random.normal(jax.random.key(0), (LAYERS, WIDTH, WIDTH), jnp.bfloat16)
+    return apply, stack / WIDTH**0.5
+
+
+def weight_gradient(apply: Apply) -> Apply:
+    return jax.grad(lambda weights, x: apply(weights, x).sum(dtype=jnp.float32))
+
+
+def check(ours: Any, theirs: Any) -> None:
+    for pair in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        found, expected = map(functools.partial(np.asarray, dtype=np.float32), pair)
+        error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+        if not error <= TOLERANCE:
+            raise ArithmeticError(f"The accelerated result is off by {error:.1e}, so isn't timed.")
+
+
+def compare(plain: Apply, fast: Apply, weights: Any) -> list[str]:
+    x = jax.random.normal(jax.random.key(1), (WIDTH,), jnp.bfloat16)
+    copies = cold_copies(weights)
+    contenders = {"plain": compiled(plain, copies, x), "fast": compiled(fast, copies, x)}
+    check(contenders["fast"].result, contenders["plain"].result)
+    timings = race(contenders, rounds=5)
+    memory = jax.jit(fast).lower(weights, x).compile().memory_analysis()
+    assert memory is not None
+    return [
+        *(f"{timing.seconds * 1e3:.1f} ms" for timing in timings.values()),
+        f"{timings['fast'].speedup_over(timings['plain']):.1f}x",
+        f"{memory.temp_size_in_bytes / 1e6:.2f} MB",
+    ]
+
+
+def main() -> None:
+    print(f"{LAYERS} bf16 layers of {WIDTH}x{WIDTH}, one vector, on {jax.devices()[0].device_kind}")
+    rows = []
+    for name, make in [("Flax NNX", flax_mlp), ("Equinox", equinox_mlp), ("scan", scanned_mlp)]:
+        print(f"Timing {name}", flush=True)
+        plain, weights = make()
+        fast = jax_gemv.accelerate(plain)
+        gradients = weight_gradient(plain), weight_gradient(fast)
+        rows.append([name, "forward", *compare(plain, fast, weights)])
+        rows.append([name, "weight gradient", *compare(*gradients, weights)])
+    print(as_text(["model", "pass", "plain", "accelerated", "speed-up", "its temporaries"], rows))
+
+
+if __name__ == "__main__":
+    main()
