@@ -24,17 +24,13 @@ PLAIN_JAX: dict[str, Product] = {
 
 
 def race(products: dict[str, Product], matrices: list[Array], x: Array) -> dict[str, float]:
-    """Median seconds per product, over interleaved rounds through all the matrices."""
-
-    def each(product: Product, matrices: list[Array], x: Array) -> list[Array]:
-        return [product(a, x) for a in matrices]
-
-    compiled = jax.jit(each, static_argnums=0)
+    """Median seconds per call from Python, over interleaved rounds through all the matrices."""
+    compiled = {name: jax.jit(product) for name, product in products.items()}
     samples: dict[str, list[float]] = {name: [] for name in products}
     for _ in range(1 + ROUNDS):
-        for name, product in products.items():
+        for name, product in compiled.items():
             started = time.perf_counter()
-            jax.block_until_ready(compiled(product, matrices, x))
+            jax.block_until_ready([product(a, x) for a in matrices])
             samples[name].append((time.perf_counter() - started) / len(matrices))
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
