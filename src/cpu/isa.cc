@@ -22,19 +22,20 @@ namespace {
 
 // The features here are those that kernels/target.h turns on.
 std::vector<Isa> Detect() {
-  std::vector<Isa> isas{{"portable", &portable::kRoutines, true}};
+  std::vector<Isa> isas{{"portable", &portable::kRoutines}};
 #ifdef __x86_64__
+  __builtin_cpu_init();  // This runs while the module loads.
   unsigned ecx = 0;
   unsigned unused = 0;
   __get_cpuid(1, &unused, &unused, &ecx, &unused);  // Older Clangs have no name for F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(ecx & bit_F16C)) {
     return isas;
   }
-  isas.push_back({"avx2", &avx2::kRoutines, true});
+  isas.push_back({"avx2", &avx2::kRoutines});
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512vnni")) {
-    isas.push_back({"avx512", &avx512::kRoutines, false});
+    isas.push_back({"avx512", &avx512::kRoutines});
   }
 #endif
   return isas;
@@ -52,10 +53,12 @@ const std::vector<Isa>& Isas() {
   return isas;
 }
 
-const Isa& DefaultIsa() {
-  return *std::find_if(Isas().rbegin(), Isas().rend(),
-                       [](const Isa& isa) { return isa.by_default; });
-}
+// Measured. A Zen 5 needs its whole latency covered. On an older EPYC, which had no AVX-512, more
+// than the gap at each new page only got in the way of the processor's own prefetcher.
+const int64_t kPrefetchBytes = Isas().back().name == "avx512" ? 2048 : 384;
+
+// AVX-512 has not passed the checks, so it runs only on request.
+const Isa& DefaultIsa() { return Isas()[std::min<size_t>(Isas().size() - 1, 1)]; }
 
 const Isa& CurrentIsa() { return *Current().load(); }
 

@@ -27,7 +27,6 @@ struct Routines {
 struct Isa {
   std::string_view name;
   const Routines* routines;
-  bool by_default;  // False until its kernels have passed the tests on real hardware.
 };
 
 // Those that this processor can run, weakest first.
@@ -38,5 +37,8 @@ const Isa& CurrentIsa();
 
 // Throws std::invalid_argument unless `name` is among `Isas()`.
 void SetIsa(std::string_view name);
+
+// How far ahead of its reads a kernel prefetches on this processor.
+extern const int64_t kPrefetchBytes;
 
 }  // namespace jax_gemv::cpu

@@ -12,7 +12,7 @@ namespace {
 
 // How long an idle helper keeps its thread from the pool. Measured: it spans the operations that
 // XLA runs between two products of a decoder.
-#define kLinger std::chrono::microseconds{getenv("LINGER") ? atoi(getenv("LINGER")) : 100}
+constexpr std::chrono::microseconds kLinger{100};
 
 // Waits by spinning, but lets any other thread that wants this core have it.
 template <typename Condition>

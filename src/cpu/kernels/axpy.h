@@ -10,54 +10,108 @@
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
-inline constexpr int64_t kAxpyBands = 6;
+inline constexpr int64_t kAxpyBands = 8;
 // Sums grow in three levels (pass, run, block), which keeps the rounding error of each small.
 inline constexpr int64_t kPassesPerRun = 64;
 
-// One block of columns in a pass's rows.
-struct Column {
+// Narrower registers give a row enough work of its own, and unrolling would only slow the build.
+#ifdef JAX_GEMV_AVX512
+#define JAX_GEMV_UNROLL_ROWS JAX_GEMV_PRAGMA(GCC unroll 8)
+#else
+#define JAX_GEMV_UNROLL_ROWS
+#endif
+
+// A row of each band, from some column on.
+template <typename T>
+struct Pass {
   const std::byte* weights;
-  int64_t rows;
   int64_t band_bytes;
   const float* scales;  // The first row's, in `Workspace::scales`.
-  int64_t ahead;        // From a weight to the one to prefetch, in bytes.
+  const T* x;           // [vectors, kAxpyBands, kPassesPerRun]
+  int64_t vectors;
+  T* sums;
+  int64_t sum_stride;
+
+  // From its i-th block of columns on.
+  template <Format F>
+  JAX_GEMV_INLINE Pass From(int64_t i, const Workspace& workspace) const {
+    Pass rest = *this;
+    rest.weights += i * kBlockBytes<F>;
+    if (IsQuantized(F)) rest.scales += workspace.groups[i];
+    rest.sums += i * kBlock;
+    return rest;
+  }
 };
 
-// `x` is [V, kAxpyBands, kPassesPerRun]. Only the first `vectors` of them have sums.
-template <Format F, int V, typename T = Sum<F>>
-JAX_GEMV_INLINE void AddColumn(const Column& column, const T* x, int64_t vectors, T* sums,
-                               int64_t sum_stride) {
+// Adds one block of columns to the sums of up to V vectors, from the given one on.
+template <Format F, int V, typename T>
+JAX_GEMV_INLINE void AddTile(const Pass<T>& pass, int64_t rows, int64_t vector) {
   constexpr int64_t kStrip = std::min<int64_t>(kParts<F>, kRegisters / 2 / (V == 3 ? 4 : V));
   JAX_GEMV_UNROLL
   for (int64_t first = 0; first < kParts<F>; first += kStrip) {
     Vec<T> strip[V][kStrip];
     Clear(strip);
-    for (int64_t row = 0; row < column.rows; ++row) {
-      const std::byte* weights = column.weights + row * column.band_bytes;
-      const float* scale = column.scales + row * kBandScales;
+    JAX_GEMV_UNROLL_ROWS
+    for (int64_t row = 0; row < rows; ++row) {
+      const std::byte* weights = pass.weights + row * pass.band_bytes;
       Vec<T> w[kStrip];
       JAX_GEMV_UNROLL
       for (int64_t i = 0; i < kStrip; ++i) {
-        const int64_t byte = (first + i) * kBlockBytes<F> / kParts<F>;
-        if (byte % kCacheLine == 0) Prefetch(weights, column.ahead + byte);
-        w[i] = Weights<F>(weights, first + i, scale);
+        w[i] = Weights<F>(weights, first + i, pass.scales + row * kBandScales);
       }
       JAX_GEMV_UNROLL
       for (int v = 0; v < V; ++v) {
-        const Vec<T> element = Splat(x[(v * kAxpyBands + row) * kPassesPerRun]);
+        const Vec<T> element = Splat(pass.x[((vector + v) * kAxpyBands + row) * kPassesPerRun]);
         JAX_GEMV_UNROLL
         for (int64_t i = 0; i < kStrip; ++i) strip[v][i] = Fma(w[i], element, strip[v][i]);
       }
     }
     JAX_GEMV_UNROLL
     for (int v = 0; v < V; ++v) {
-      if (v >= vectors) break;
+      if (v > 0 && vector + v >= pass.vectors) break;
+      T* sums = pass.sums + (vector + v) * pass.sum_stride + first * kLanes<T>;
       JAX_GEMV_UNROLL
-      for (int64_t i = 0; i < kStrip; ++i) {
-        AddTo(sums + v * sum_stride + (first + i) * kLanes<T>, strip[v][i]);
-      }
+      for (int64_t i = 0; i < kStrip; ++i) AddTo(sums + i * kLanes<T>, strip[v][i]);
     }
   }
+}
+
+// The usual case: every band has a row, and these blocks can be read whole.
+template <Format F, int V, typename T>
+[[gnu::noinline]] void AddBlocks(const Pass<T> pass, int64_t blocks, const Lookahead lookahead,
+                                 const Workspace& workspace) {
+  for (int64_t i = 0; i < blocks; ++i) {
+    const Pass<T> rest = pass.template From<F>(i, workspace);
+    const int64_t ahead = lookahead.From(i * kBlockBytes<F>);
+    if (i * kBlockBytes<F> % kCacheLine == 0) {
+      JAX_GEMV_UNROLL
+      for (int64_t row = 0; row < kAxpyBands; ++row) {
+        JAX_GEMV_UNROLL
+        for (int64_t byte = 0; byte < kBlockBytes<F>; byte += kCacheLine) {
+          Prefetch(rest.weights + row * rest.band_bytes, ahead + byte);
+        }
+      }
+    }
+    if (V == 1) {
+      AddTile<F, V>(rest, kAxpyBands, 0);
+    } else {
+      for (int64_t v = 0; v < pass.vectors; v += V) AddTile<F, V>(rest, kAxpyBands, v);
+    }
+  }
+}
+
+// Any other block, with the same bits.
+template <Format F, typename T>
+[[gnu::noinline]] void AddEdgeBlock(Pass<T> pass, int64_t rows, const Matrix& matrix) {
+  std::byte copy[kAxpyBands][kBlockBytes<F>];
+  if (matrix.end() - (pass.weights + (rows - 1) * pass.band_bytes) < kBlockBytes<F>) {
+    for (int64_t row = 0; row < rows; ++row) {
+      matrix.Copy(pass.weights + row * pass.band_bytes, copy[row]);
+    }
+    pass.weights = copy[0];
+    pass.band_bytes = kBlockBytes<F>;
+  }
+  for (int64_t v = 0; v < pass.vectors; ++v) AddTile<F, 1>(pass, rows, v);
 }
 
 // Adds one run's products to `sums`.
@@ -67,9 +121,9 @@ template <Format F, int V, typename T = Sum<F>>
   const Matrix matrix(p, block.batch);
   const Scales scales(p, block.batch, block.outputs);
   const int64_t vectors = block.vectors.size;
-  const int64_t sum_stride = SumStride(block.outputs.size);
   const int64_t blocks = CeilDiv(block.outputs.size, kBlock);
-  const int64_t ahead = matrix.Ahead(block.outputs.size);
+  const int64_t whole_passes = block.depth.size - (kAxpyBands - 1) * bands.height;
+  const Lookahead lookahead = matrix.Ahead(block.outputs);
 
   auto* x = reinterpret_cast<T(*)[kAxpyBands][kPassesPerRun]>(workspace.vectors);
   for (int64_t v = 0; v < RoundUp(vectors, V); ++v) {
@@ -86,27 +140,22 @@ template <Format F, int V, typename T = Sum<F>>
   for (int64_t first = 0; first < run.size; first += panel_height) {
     const Range panel = run.Part(first, panel_height);
     if (IsQuantized(F)) scales.Load(bands, kAxpyBands, panel, workspace);
-    for (int64_t pass = panel.first; pass < panel.end(); ++pass) {
-      const int64_t rows = CeilDiv(block.depth.size - pass, bands.height);
-      const std::byte* weights = matrix.At(block.depth.first + pass, block.outputs.first);
-      const float* pass_scales = workspace.scales[0] + (pass - panel.first) * scales.per_row();
-      for (int64_t i = 0; i < blocks; ++i) {
-        Column column{weights + i * kBlockBytes<F>, rows, bands.height * matrix.row_bytes(),
-                      pass_scales + (IsQuantized(F) ? workspace.groups[i] : 0), ahead};
-        // Columns past the last output land in the sums' padding, but must be readable.
-        std::byte copy[kAxpyBands][kBlockBytes<F>];
-        if (!IsQuantized(F) && matrix.end() - (column.weights + (rows - 1) * column.band_bytes) <
-                                   kBlockBytes<F>) [[unlikely]] {
-          for (int64_t row = 0; row < rows; ++row) {
-            matrix.Copy(column.weights + row * column.band_bytes, copy[row]);
-          }
-          column.weights = copy[0];
-          column.band_bytes = kBlockBytes<F>;
-        }
-        for (int64_t v = 0; v < vectors; v += V) {
-          AddColumn<F, V>(column, &x[v][0][pass - run.first], vectors - v,
-                          sums + v * sum_stride + i * kBlock, sum_stride);
-        }
+    for (int64_t row = panel.first; row < panel.end(); ++row) {
+      const Pass<T> pass{matrix.At(block.depth.first + row, block.outputs.first),
+                         bands.height * matrix.row_bytes(),
+                         workspace.scales[0] + (row - panel.first) * scales.per_row(),
+                         &x[0][0][row - run.first],
+                         vectors,
+                         sums,
+                         SumStride(block.outputs.size)};
+      const int64_t rows =
+          row < whole_passes ? kAxpyBands : CeilDiv(block.depth.size - row, bands.height);
+      // Columns past the last output land in the sums' padding, but must be readable.
+      const int64_t readable = matrix.end() - (pass.weights + (rows - 1) * pass.band_bytes);
+      const int64_t usual = rows == kAxpyBands ? std::min(blocks, readable / kBlockBytes<F>) : 0;
+      AddBlocks<F, V>(pass, usual, lookahead, workspace);
+      for (int64_t i = usual; i < blocks; ++i) {
+        AddEdgeBlock<F>(pass.template From<F>(i, workspace), rows, matrix);
       }
     }
   }
@@ -119,7 +168,7 @@ void Axpy(const Problem& p, const Block& block, Workspace& workspace) {
   const int64_t sum_stride = SumStride(block.outputs.size);
   const int64_t count = block.vectors.size * sum_stride;
   const Bands bands(block.depth, kAxpyBands);
-  Matrix(p, block.batch).Start(bands, block.outputs.first);
+  Matrix(p, block.batch).Start(bands, block.outputs);
   const Scales scales(p, block.batch, block.outputs);
   scales.Start(bands);
   scales.ListGroups(workspace.groups);

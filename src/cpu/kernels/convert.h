@@ -40,15 +40,26 @@ JAX_GEMV_INLINE void StoreNarrow(void* to, Type type, Vec<T> values) {
   Store(to, values);
 }
 
+template <typename T>
+JAX_GEMV_INLINE void WidenRegisters(const std::byte* from, Type type, int64_t count, T* to) {
+  JAX_GEMV_PRAGMA(GCC unroll 2)
+  for (int64_t i = 0; i < count; i += kLanes<T>) {
+    Store(to + i, LoadWide<T>(from + i * Bytes(type), type));
+  }
+}
+
 // Reads some elements of an array. It fills the last register of `to` up with zeros.
 template <typename T>
 [[gnu::noinline]] void Widen(const void* array, Type type, Range elements, T* to) {
   const int64_t size = Bytes(type);
   const std::byte* from = static_cast<const std::byte*>(array) + elements.first * size;
-  int64_t i = 0;
-  JAX_GEMV_PRAGMA(GCC unroll 4)
-  for (; i + kLanes<T> <= elements.size; i += kLanes<T>) {
-    Store(to + i, LoadWide<T>(from + i * size, type));
+  const int64_t i = elements.size / kLanes<T> * kLanes<T>;
+  if (type == Type::kBf16) {
+    WidenRegisters(from, Type::kBf16, i, to);
+  } else if (type == Type::kF16) {
+    WidenRegisters(from, Type::kF16, i, to);
+  } else {
+    WidenRegisters(from, sizeof(T) == 4 ? Type::kF32 : Type::kF64, i, to);
   }
   if (i == elements.size) return;
   Vec<T> rest{};

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "cpu/kernels/float_methods.h"
-#include "cpu/kernels/nibble_method.h"
+#include "cpu/kernels/integer_method.h"
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
@@ -31,7 +31,7 @@ class Segment {
     const Segment segment(p, block, columns, workspace);
     const Scales scales(p, block.batch, columns);
     const Bands& bands = segment.bands_;
-    segment.matrix_.Start(bands, columns.first);
+    segment.matrix_.Start(bands, columns);
     scales.Start(bands);
 
     const int64_t x_offset = VectorOffset(p, block.batch, block.vectors.first, columns.first);
@@ -59,7 +59,7 @@ class Segment {
         first_row_(matrix_.At(block.outputs.first, columns.first)),
         whole_steps_(columns.size / Method::kStep),
         rest_(columns.size % Method::kStep),
-        ahead_(matrix_.Ahead(columns.size)),
+        ahead_(matrix_.Ahead(columns)),
         vectors_(block.vectors.size),
         // The extra line keeps the vectors out of each other's cache sets.
         x_bytes_(CeilDiv(columns.size, Method::kStep) * int64_t{sizeof(Step)} + kCacheLine),
@@ -122,11 +122,12 @@ class Segment {
   // A step's operands. It also prefetches for a later one.
   JAX_GEMV_INLINE Operands<Method> At(const Operands<Method>& first, int64_t step) const {
     Operands<Method> in;
+    const int64_t ahead = ahead_.From(step * kStepBytes);
     JAX_GEMV_UNROLL
     for (int r = 0; r < kRows; ++r) {
       in.weights[r] = first.weights[r] + step * kStepBytes;
       JAX_GEMV_UNROLL
-      for (int64_t i = 0; i < kStepBytes; i += kCacheLine) Prefetch(in.weights[r], ahead_ + i);
+      for (int64_t i = 0; i < kStepBytes; i += kCacheLine) Prefetch(in.weights[r], ahead + i);
     }
     JAX_GEMV_UNROLL
     for (int v = 0; v < kVectors; ++v) in.x[v] = first.x[v] + step;
@@ -141,7 +142,7 @@ class Segment {
   const std::byte* first_row_;
   int64_t whole_steps_;
   int64_t rest_;  // The columns of a last, partial step.
-  int64_t ahead_;
+  Lookahead ahead_;
   int64_t vectors_;
   int64_t x_bytes_;
   T* sums_;
@@ -194,13 +195,11 @@ void SumRowsOrRetry(const Problem& p, const Block& block, Workspace& workspace) 
 
 template <Format F>
 void Dot(const Problem& p, const Block& block, Workspace& workspace) {
-#ifdef JAX_GEMV_BYTE_DOTS
-  if constexpr (Bits(F) == 4) {
-    // Measured: from 4 vectors on, floats win by decoding each weight once.
-    if (block.vectors.size < 4) return SumRowsOrRetry<NibbleMethod<F>>(p, block, workspace);
-  }
-#endif
-  if constexpr (IsQuantized(F) && !HasOffsets(F)) {
+  if constexpr (kIntegerVectors<F> > 0) {
+    if (block.vectors.size <= kIntegerVectors<F>) {
+      return SumRowsOrRetry<IntegerMethod<F>>(p, block, workspace);
+    }
+  } else if constexpr (IsQuantized(F) && !HasOffsets(F)) {
     if (block.vectors.size == 1) return SumRowsOrRetry<LateScaleMethod<F>>(p, block, workspace);
   }
   WithTileVectors(block.vectors.size,

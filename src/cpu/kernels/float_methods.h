@@ -15,8 +15,8 @@ struct Operands {
   const std::byte* weights[Method::kRows];
   const float* scales;  // Of the first row and column, in `Workspace::scales`.
   const typename Method::Step* x[Method::kVectors];
-  int64_t
-      columns;  // How many count, in a partial step. Beyond them x is 0, but weights may be NaN.
+  // How many count, in a partial step. Beyond them x is 0, but weights may be NaN.
+  int64_t columns;
 };
 
 // Decodes and scales each weight. It serves every format, and is exact about NaN and infinity.

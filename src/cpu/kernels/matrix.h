@@ -5,10 +5,6 @@
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
-// How far ahead of its reads a kernel prefetches. Measured: it bridges the gap that the processor's
-// own prefetcher leaves at each page, and more only gets in that one's way.
-inline constexpr int64_t kPrefetchBytes = 384;
-
 // A range of rows, cut into bands that are read side by side. One core reads memory fastest as a
 // few long streams, and the rows of a band make one such stream however short they are.
 struct Bands {
@@ -21,6 +17,24 @@ struct Bands {
 
   Range rows;
   int64_t height;
+};
+
+// Where to prefetch, for a reader of `width` bytes of each row: `kPrefetchBytes` further along its
+// own path, which skips the rest of the row.
+class Lookahead {
+ public:
+  Lookahead(int64_t width, int64_t row_bytes)
+      : near_(kPrefetchBytes + kPrefetchBytes / width * (row_bytes - width)),
+        far_(near_ + row_bytes - width),
+        turn_(width - kPrefetchBytes % width) {}
+
+  // The distance to go from the weight at this offset into the width.
+  JAX_GEMV_INLINE int64_t From(int64_t offset) const { return offset < turn_ ? near_ : far_; }
+
+ private:
+  int64_t near_;
+  int64_t far_;
+  int64_t turn_;
 };
 
 class Matrix {
@@ -50,19 +64,22 @@ class Matrix {
 
   // Asks for the start of every band, which no earlier read has prefetched. GCC drops a call that
   // only prefetches, so this must be inlined.
-  JAX_GEMV_INLINE void Start(const Bands& bands, int64_t column) const {
-    for (int64_t row = bands.rows.first; row < bands.rows.end(); row += bands.height) {
-      for (int64_t i = 0; i < kPrefetchBytes; i += kCacheLine) Prefetch(At(row, column), i);
+  JAX_GEMV_INLINE void Start(const Bands& bands, Range columns) const {
+    const int64_t width = Width(columns);
+    const int64_t bytes =
+        std::min(kPrefetchBytes, width == row_bytes_ ? width * bands.height : width);
+    for (int64_t i = 0; i < bytes; i += kCacheLine) {
+      for (int64_t row = bands.rows.first; row < bands.rows.end(); row += bands.height) {
+        Prefetch(At(row, columns.first), i);
+      }
     }
   }
 
-  // The bytes from a weight to the one to prefetch, for a reader of that many columns of each row.
-  int64_t Ahead(int64_t columns) const {
-    const int64_t width = CeilDiv(columns * bits_, 8);
-    return kPrefetchBytes + kPrefetchBytes / width * (row_bytes_ - width);
-  }
+  Lookahead Ahead(Range columns) const { return {Width(columns), row_bytes_}; }
 
  private:
+  int64_t Width(Range columns) const { return CeilDiv(columns.size * bits_, 8); }
+
   int64_t bits_;
   int64_t row_bytes_;
   const std::byte* first_;
@@ -139,7 +156,10 @@ class Scales {
     for (int64_t row = 0; row < rows.size; row += together) {
       const Range span{first_ + (rows.first + row) * stride, together * per_row_};
       PrefetchElements(array, {span.first + rows.size * stride, span.size});
-      Widen(array, p_.scale_type, span, to + row * per_row_);
+      // A partial register is slow to load, so take the next scales too wherever there are any.
+      const int64_t left = p_.stack * p_.scale_matrix_stride - span.first;
+      const Range whole{span.first, std::min(RoundUp(span.size, kLanes<float>), left)};
+      Widen(array, p_.scale_type, whole, to + row * per_row_);
     }
   }
 

@@ -5,12 +5,12 @@
 //   ExtendToHalves(from) as many signed bytes, widened to 16 bits
 //   FromF16(halves)      exact for subnormals, also where the processor flushes them
 //
-// and, where `JAX_GEMV_BYTE_DOTS` is defined:
+// and, where `kDotBits` is not 0:
 //
 //   Round(floats)        to the nearest integers
 //   Pick(from, lanes)    from[lanes[i]], where each index is less than half the number of lanes
-//   DotBytes<n>(u, s)    in each 32-bit lane, the sum of its 16 products of a byte of `u`, from 0
-//                        to 15, and a signed byte of `s`; times 2^n
+//   AddDots(sums, u, s)  adds to each 32-bit lane its products, in up to 4 registers, of a byte of
+//                        `u`, which is below 2^kDotBits, and a signed byte of `s`
 #pragma once
 
 #include "cpu/kernels/vector.h"
@@ -18,7 +18,8 @@
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
 #if defined(JAX_GEMV_AVX512)
-#define JAX_GEMV_BYTE_DOTS
+
+inline constexpr int kDotBits = 8;
 
 JAX_GEMV_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -57,16 +58,18 @@ JAX_GEMV_INLINE Floats Pick(const float* from, Ints lanes) {
   return _mm512_maskz_permutexvar_ps(kAllLanes, __m512i(lanes), Load<Floats>(from));
 }
 
-template <int kShift>
-JAX_GEMV_INLINE Words DotBytes(const Words (&u)[4], const Words (&s)[4]) {
-  __m512i sum{};
+template <size_t kCount>
+JAX_GEMV_INLINE Words AddDots(Words sums, const Words (&u)[kCount], const Words (&s)[kCount]) {
   JAX_GEMV_UNROLL
-  for (int i = 0; i < 4; ++i) sum = _mm512_dpbusd_epi32(sum, __m512i(u[i]), __m512i(s[i]));
-  return Words(sum) << kShift;
+  for (size_t i = 0; i < kCount; ++i) {
+    sums = Words(_mm512_dpbusd_epi32(__m512i(sums), __m512i(u[i]), __m512i(s[i])));
+  }
+  return sums;
 }
 
 #elif defined(JAX_GEMV_AVX2)
-#define JAX_GEMV_BYTE_DOTS
+
+inline constexpr int kDotBits = 4;
 
 JAX_GEMV_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -98,17 +101,18 @@ JAX_GEMV_INLINE Floats Pick(const float* from, Ints lanes) {
                               __m256i(lanes));
 }
 
-template <int kShift>
-JAX_GEMV_INLINE Words DotBytes(const Words (&u)[4], const Words (&s)[4]) {
+JAX_GEMV_INLINE Words AddDots(Words sums, const Words (&u)[4], const Words (&s)[4]) {
   Vec<int16_t> sum{};  // At most 8 · 15 · 128 in size.
   JAX_GEMV_UNROLL
   for (int i = 0; i < 4; ++i) {
     sum += Vec<int16_t>(_mm256_maddubs_epi16(__m256i(u[i]), __m256i(s[i])));
   }
-  return Words(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1 << kShift)));
+  return sums + Words(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
 }
 
 #else
+
+inline constexpr int kDotBits = 0;
 
 // The compiler fuses this where the processor can.
 template <typename V>
