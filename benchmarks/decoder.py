@@ -1,12 +1,6 @@
-"""Tokens per second of examples/decode.py's model: on our kernels, in plain JAX, and in llama.cpp.
+"""Times examples/decode.py's model: on our kernels, in plain JAX, and in llama.cpp."""
 
-python benchmarks/decoder.py
-"""
-
-import argparse
 import functools
-import json
-import statistics
 import sys
 import tempfile
 import time
@@ -19,7 +13,8 @@ import numpy as np
 import peers
 
 import jax_gemv
-from jax_gemv._table import as_text
+from jax_gemv._cli.bench import OURS
+from jax_gemv._timing import Timing
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import decode
@@ -27,7 +22,6 @@ import decode
 PROMPT = [504, 3575, 282, 4649, 314]
 """The capital of France is"""
 TOKENS = 24
-PAUSE_SECONDS = 0.1
 FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 TENSOR_NAMES = {
     "input_layernorm": "attn_norm",
@@ -108,50 +102,25 @@ def in_llama_cpp(path: Path, vocabulary: int) -> Decoder:
     return lambda: decode.decode(step, {}, None, PROMPT, TOKENS)
 
 
-def measure(model: Path, format: str, rounds: int, scratch: Path) -> dict[str, Any]:
-    config, weights = decode.load(model, format)
-    decoders = {"jax_gemv": in_jax(config, jax_gemv.matvec, weights)}
+def measure(format: str, rounds: int) -> dict[str, Timing]:
+    """Each decoder's seconds per token."""
+    config, weights = decode.load(decode.find(decode.MODEL), format)
+    decoders = {OURS: in_jax(config, jax_gemv.matvec, weights)}
     if format == "bf16":  # On quantized weights, and with `jnp.matmul`, it is several times slower.
         decoders["plain JAX"] = in_jax(config, decode.PLAIN_JAX["multiply and sum"], weights)
     if "ggml" in peers.INSTALLED:
-        path = scratch / f"{format}.gguf"
-        write_gguf(path, config, weights, format)
-        decoders["llama.cpp"] = in_llama_cpp(path, weights["embed_tokens"].shape[0])
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, "model.gguf")
+            write_gguf(path, config, weights, format)
+            decoders["llama.cpp"] = in_llama_cpp(path, weights["embed_tokens"].shape[0])
 
     # llama.cpp rounds the activations, so its tokens part from ours sooner or later.
     starts = {name: decoder()[0][:2] for name, decoder in decoders.items()}
-    if any(start != starts["jax_gemv"] for start in starts.values()):
+    if any(start != starts[OURS] for start in starts.values()):
         raise ArithmeticError(f"the {format} decoders disagree on the first tokens: {starts}")
-    speeds: dict[str, list[float]] = {name: [] for name in decoders}
+    samples: dict[str, list[float]] = {name: [] for name in decoders}
     for _ in range(rounds):
         for name, decoder in decoders.items():
-            time.sleep(PAUSE_SECONDS)
-            speeds[name].append(decoder()[1])
-    return {name: statistics.median(found) for name, found in speeds.items()}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--weights", nargs="+", choices=FORMATS, default=list(FORMATS))
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
-    arguments = parser.parse_args()
-    model = decode.find(decode.MODEL)
-    results = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for format in arguments.weights:
-            print(f"Decoding with {format} weights", file=sys.stderr)
-            results[format] = measure(model, format, arguments.rounds, Path(scratch))
-
-    names = ["jax_gemv", "plain JAX", "llama.cpp"]
-    rows = [
-        [format, *(f"{speeds[name]:.0f}" if name in speeds else "" for name in names)]
-        for format, speeds in results.items()
-    ]
-    print(as_text(["tokens/s", *names], rows))
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    (arguments.output / "decoder.json").write_text(json.dumps(results, indent=1))
-
-
-if __name__ == "__main__":
-    main()
+            time.sleep(peers.pause(decoders))
+            samples[name].append(1 / decoder()[1])
+    return {name: Timing(tuple(found)) for name, found in samples.items()}

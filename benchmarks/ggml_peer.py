@@ -39,7 +39,7 @@ def _backend(threads: int) -> c_void_p:
 
 
 def repacking() -> c_void_p | None:
-    """The buffer type in which llama.cpp interleaves Q4_0 rows as it loads them, if there is one."""
+    """The buffer type in which llama.cpp interleaves Q4_0 rows as it loads them, if any."""
     registry = _call("backend_cpu_reg")
     address = _call("backend_reg_get_proc_address", registry, b"ggml_backend_dev_get_extra_bufts")
     types = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address.value)(None)

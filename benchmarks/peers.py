@@ -1,7 +1,7 @@
 """Other libraries' products, on the same weights and as many threads. Each is optional."""
 
-import importlib.util
-from collections.abc import Callable, Sequence
+import importlib.metadata
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,17 @@ from jax_gemv._formats import FORMATS
 from jax_gemv._timing import Contender
 
 THREADS = _native.cpu().threads
-PACKAGES = {"PyTorch": "torch", "ggml": "llama_cpp"}
-INSTALLED = {name for name, package in PACKAGES.items() if importlib.util.find_spec(package)}
+PACKAGES = {"PyTorch": "torch", "ggml": "llama-cpp-python"}
+INSTALLED = {
+    name
+    for name, package in PACKAGES.items()
+    if any(importlib.metadata.distributions(name=package))
+}
+
+
+def pause(contenders: Iterable[str]) -> float:
+    """Seconds for idle threads to stop spinning. OpenBLAS's take 2**28 cycles."""
+    return 0.15 if any(name.startswith("NumPy") for name in contenders) else 0.02
 
 
 def _eager(product: Callable[[Any], Any], matrices: Sequence[Any], result: Any) -> Contender:

@@ -1,0 +1,222 @@
+"""The CPU back end against its speed goals. It writes a table, cpu.json and cpu.png.
+
+python benchmarks/cpu.py [peers] [ratios] [sweep] [tuning] [decoder]
+"""
+
+import argparse
+import dataclasses
+import functools
+import importlib.metadata
+import json
+import platform
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import decoder
+import jax
+import peers
+from cpu_report import Goal, Result, plot, tables
+
+import jax_gemv
+from jax_gemv import _autotune, _native
+from jax_gemv._cli.bench import LIMIT, OURS, Case
+from jax_gemv._formats import FORMATS
+from jax_gemv._progress import progress
+from jax_gemv._timing import Contender, Timing, cold_copies, compiled, memory_limit, race
+
+ROUNDS = 11
+PLAIN = "plain JAX"
+
+FLOATS = ("float64", "float32", "bfloat16", "float16")
+LAYOUTS = (False, True)
+PEER_CASES = [
+    *(Case(format, transposed=transposed) for transposed in LAYOUTS for format in FLOATS),
+    *(Case(format, vectors=4) for format in FLOATS[1:]),
+    Case("int8"),
+    Case("int4"),
+]
+ODD_SHAPES = [(4096, 4095), (64, 262144), (262144, 64)]
+ODD_CASES = [
+    Case(format, *shape, transposed=transposed)
+    for format in ("float32", "bfloat16")
+    for transposed in LAYOUTS
+    for shape in ODD_SHAPES
+]
+SWEEP_CASES = [
+    Case(format, *shape, vectors, transposed)
+    for format in ("float32", "bfloat16")
+    for transposed in LAYOUTS
+    for shape in [(3, 3), (16, 16), (64, 64), (256, 256), (1024, 1024), (4096, 8), (8, 4096)]
+    for vectors in (1, 4, 32, 1024)
+]
+
+limit = functools.cache(memory_limit)
+
+
+def _ours(case: Case) -> tuple[Contender, int]:
+    """Our product, checked, and its matrix's bytes."""
+    a, x = case.operands()
+    contender = compiled(case.ours, cold_copies(a), x)
+    case.check({OURS: contender}, a, x)
+    return contender, a.nbytes
+
+
+def _fastest(timings: dict[str, Timing], names: list[str]) -> Timing:
+    return min((timings[name] for name in names), key=lambda timing: timing.seconds)
+
+
+def _peer_goals(case: Case, timings: dict[str, Timing], nbytes: int) -> Iterator[Goal]:
+    def over(names: list[str]) -> float:
+        return timings[OURS].speedup_over(_fastest(timings, names))
+
+    if FORMATS[case.format].quantized:
+        if ggml := [name for name in timings if name.startswith("ggml")]:
+            yield Goal("speed against ggml", over(ggml), 1)
+    elif case.vectors > 1:
+        least = 1.2 if case.format == "bfloat16" else 1.5
+        yield Goal("speed against jnp.matvec", over([f"{PLAIN} jnp"]), least)
+    else:
+        yield Goal("share of the streaming read", nbytes * over([LIMIT]), 0.9)
+        others = [name for name in timings if name not in (OURS, LIMIT)]
+        yield Goal("speed against the fastest peer", over(others), 0.97)
+        if FORMATS[case.format].bits == 16:
+            plain = [name for name in timings if name.startswith(PLAIN)]
+            yield Goal("speed against plain JAX's best", over(plain), 1.5)
+
+
+def against_peers(case: Case) -> Result:
+    with case.precision():
+        a, x = case.operands()
+        copies = cold_copies(a)
+        contenders = {
+            name if name == OURS else f"{PLAIN} {name}": contender
+            for name, contender in case.contenders(copies, x).items()
+        }
+        contenders |= peers.contenders(case, copies, x)
+        case.check(contenders, a, x)
+        timings = race({LIMIT: limit(), **contenders}, ROUNDS, peers.pause(contenders))
+    seconds = {name: timing.seconds for name, timing in timings.items()}
+    seconds[LIMIT] *= a.nbytes
+    return Result(seconds, list(_peer_goals(case, timings, a.nbytes)))
+
+
+def against_our_own(case: Case) -> Result:
+    """More vectors, fewer bits, an odd shape or a larger one, beside the main case."""
+    is_quantized = FORMATS[case.format].quantized
+    main = Case("bfloat16" if is_quantized else case.format, transposed=case.transposed)
+    (ours, nbytes), (usual, usual_bytes) = _ours(case), _ours(main)
+    timings = race({OURS: ours, str(main): usual}, ROUNDS)
+    speed = timings[OURS].speedup_over(timings[str(main)])
+    if is_quantized:
+        goals = [Goal("speed against our bfloat16", speed, {"int8": 1.6, "int4": 2.3}[case.format])]
+    elif case.vectors > 1:
+        goals = [Goal("time against one vector", 1 / speed, 1.4, at_most=True)]
+    elif (case.rows, case.columns) in ODD_SHAPES:
+        goals = [Goal("share of the main shape's GB/s", speed * nbytes / usual_bytes, 0.8)]
+    else:
+        memory: Any = jax.jit(case.ours).lower(*case.operands()).compile().memory_analysis()
+        goals = [
+            Goal("time against a tenth of the bytes", 1 / speed, 11, at_most=True),
+            Goal("XLA's temporaries, in MB", memory.temp_size_in_bytes / 1e6, 0, at_most=True),
+        ]
+    return Result({name: timing.seconds for name, timing in timings.items()}, goals)
+
+
+def against_jnp(case: Case) -> Result:
+    a, x = case.operands()
+    copies = cold_copies(a)[:8]  # In the cache, where our fixed costs show most.
+    forms = {OURS: case.ours, PLAIN: case.plain_forms()["jnp"]}
+    contenders = {name: compiled(form, copies, x) for name, form in forms.items()}
+    case.check(contenders, a, x)
+    timings = race(contenders)
+    kernel = jax_gemv.explain(case.ours, a, x)[0].kernel
+    goal = Goal(f"speed of {kernel} against jnp", timings[OURS].speedup_over(timings[PLAIN]), 0.9)
+    return Result({name: timing.seconds for name, timing in timings.items()}, [goal])
+
+
+def against_tuned(case: Case) -> Result:
+    with case.precision():
+        measured = _autotune.measure(jax_gemv.explain(case.ours, *case.operands())[0])
+    chosen = measured[0][1]
+    best = min((timing for _, timing in measured), key=lambda timing: timing.seconds)
+    goal = Goal("time against the best plan", best.speedup_over(chosen), 1.1, at_most=True)
+    return Result({str(candidate): timing.seconds for candidate, timing in measured}, [goal])
+
+
+def decoding(format: str) -> Result:
+    timings = decoder.measure(format, ROUNDS)
+    goals = [
+        Goal(f"speed against {name}", timings[OURS].speedup_over(timings[name]), least)
+        for name, least in ((PLAIN, 2), ("llama.cpp", 1))
+        if name in timings
+    ]
+    return Result({name: timing.seconds for name, timing in timings.items()}, goals)
+
+
+PARTS: dict[str, tuple[Callable[[Any], Result], list[Any]]] = {
+    "peers": (against_peers, PEER_CASES),
+    "ratios": (
+        against_our_own,
+        [
+            *(Case(format, vectors=4) for format in ("float32", "bfloat16")),
+            Case("int8"),
+            Case("int4"),
+            *ODD_CASES,
+            Case("bfloat16", rows=40960),
+        ],
+    ),
+    "sweep": (against_jnp, SWEEP_CASES),
+    "tuning": (against_tuned, PEER_CASES + ODD_CASES),
+    "decoder": (decoding, list(decoder.FORMATS)),
+}
+
+
+def machine() -> dict[str, str]:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    packages = ["jax", "numpy", *(peers.PACKAGES[peer] for peer in sorted(peers.INSTALLED))]
+    return {
+        "processor": name[1] if name else platform.machine(),
+        "device": _native.cpu().name,
+        **{package: importlib.metadata.version(package) for package in packages},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--match", default="", help="only the cases whose names contain this")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
+    tasks = [
+        (part, case)
+        for part in arguments.parts or PARTS
+        for case in PARTS[part][1]
+        if arguments.match in str(case)
+    ]
+    if not tasks:
+        parser.error(f"no case matches {arguments.match!r}; one is named {str(PEER_CASES[0])!r}")
+    jax.config.update("jax_platforms", "cpu")
+    arguments.output.mkdir(parents=True, exist_ok=True)
+
+    about = machine()
+    print(", ".join(f"{key} {value}" for key, value in about.items()))
+    if missing := sorted(set(peers.PACKAGES) - peers.INSTALLED):
+        print(f"Running without {' and '.join(missing)}, which `make peers` installs.")
+    results: dict[str, dict[str, Result]] = {}
+    for part, case in progress(tasks, lambda task: f"{task[0]}: {task[1]}"):
+        results.setdefault(part, {})[str(case)] = PARTS[part][0](case)
+        document = json.dumps({"machine": about, **results}, indent=1, default=dataclasses.asdict)
+        (arguments.output / "cpu.json").write_text(document)
+    print(tables(results))
+    if "peers" in results:
+        plot(results, f"{about['processor']}, {about['device']}", arguments.output / "cpu.png")
+    print(f"\nThe results are in {arguments.output}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""The tables and the plot of benchmarks/cpu.py."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from jax_gemv._cli.bench import LIMIT, OURS
+from jax_gemv._table import as_text
+
+COLORS = {
+    OURS: "#0072b2",
+    "plain JAX": "#e69f00",
+    "NumPy": "#999999",
+    "PyTorch": "#cc79a7",
+    "ggml": "#009e73",
+    "llama.cpp": "#009e73",
+}
+
+
+@dataclass(frozen=True)
+class Goal:
+    name: str
+    figure: float
+    target: float
+    at_most: bool = False
+
+    @property
+    def is_met(self) -> bool:
+        return self.figure <= self.target if self.at_most else self.figure >= self.target
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: dict[str, float]
+    """By contender. A library's forms have names that start with its own."""
+    goals: list[Goal]
+
+    def best(self, library: str) -> float:
+        """The seconds of its fastest form, or NaN if it has none."""
+        forms = (seconds for name, seconds in self.seconds.items() if name.startswith(library))
+        return min(forms, default=math.nan)
+
+
+Results = dict[str, dict[str, Result]]
+"""By part, then by case."""
+
+
+def _libraries(results: dict[str, Result]) -> list[str]:
+    return [name for name in COLORS if any(r.best(name) > 0 for r in results.values())]
+
+
+def _cell(value: float, digits: int) -> str:
+    return "" if math.isnan(value) else f"{value:.{digits}f}"
+
+
+def _goals(results: Results) -> str:
+    rows = []
+    for part, cases in results.items():
+        goals = [(case, goal) for case, result in cases.items() for goal in result.goals]
+        if part == "sweep":  # Too many to list.
+            goals.sort(key=lambda pair: pair[1].figure)
+            goals = goals[: 3 + sum(not goal.is_met for _, goal in goals)]
+            part = f"sweep, slowest of {len(cases)}"
+        for case, goal in goals:
+            target = f"{'<=' if goal.at_most else '>='} {goal.target}"
+            verdict = "" if goal.is_met else "MISSED"
+            rows.append([part, case, goal.name, f"{goal.figure:.2f}", target, verdict])
+    return as_text(["part", "case", "ratio", "measured", "goal", ""], rows)
+
+
+def tables(results: Results) -> str:
+    found = []
+    if cases := results.get("peers"):
+        names = [LIMIT, *_libraries(cases)]
+        rows = [[case, *(_cell(r.best(n) * 1e3, 2) for n in names)] for case, r in cases.items()]
+        found.append(as_text(["milliseconds", *names], rows))
+    if cases := results.get("decoder"):
+        names = _libraries(cases)
+        rows = [[case, *(_cell(1 / r.best(n), 0) for n in names)] for case, r in cases.items()]
+        found.append(as_text(["tokens/s", *names], rows))
+    return "".join(f"\n{table}\n" for table in [*found, _goals(results)])
+
+
+def plot(results: Results, title: str, path: Path) -> None:
+    """Each library's best form, as a share of memory's limit."""
+    from matplotlib.figure import Figure
+
+    cases = results["peers"]
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    axes = figure.subplots()
+    libraries, width = _libraries(cases), 0.16
+    for place, result in enumerate(cases.values()):
+        present = [name for name in libraries if result.best(name) > 0]
+        for i, name in enumerate(present):
+            share = 100 * result.best(LIMIT) / result.best(name)
+            middle = place + (i - (len(present) - 1) / 2) * width
+            axes.bar(middle, share, width, color=COLORS[name], label=name)
+    axes.axhline(100, color="black", linewidth=0.8, linestyle="--")
+    labels = [case.replace(" 4096x4096", "").replace(", ", "\n") for case in cases]
+    axes.set_xticks(range(len(cases)), [label.replace(" ", "\n", 1) for label in labels])
+    axes.set(ylabel="% of a streaming read's speed", title=f"4096 x 4096, cold weights: {title}")
+    axes.margins(x=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    handles = dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=5, frameon=False)
+    figure.savefig(path, dpi=100)
