@@ -44,7 +44,7 @@ def test_each_public_name_has_examples_that_run(users_folder, name):
     assert runner.tries > 0 and runner.failures == 0
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs(users_folder, page):
     exec(compile("\n".join(blocks(page)), page.name, "exec"), {"__name__": page.stem})
 

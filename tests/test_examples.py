@@ -28,10 +28,15 @@ def folder():
 
 @pytest.mark.model
 def test_each_way_to_write_the_decoder_gives_the_expected_tokens(cpu, folder):
-    for name, run in decode_scan.decoders(*decode.load(folder)).items():
+    config, weights = decode.load(folder)
+    # `accelerate` also finds the attention's scores, which are a product on the cache of keys.
+    keys, queries = np.ones((3, 5 + 24, 64), np.float32), np.ones((3, 3, 64), np.float32)
+    (scores,) = jax_gemv.explain(jax_gemv.matvec, keys[:, None], queries)
+    for name, run in decode_scan.decoders(config, weights).items():
+        products = 211 + config.layers * ("accelerated" in name and scores.kernel == "cpu_dot")
         before = cpu.launches()["cpu_dot"]
         assert run()[0] == EXPECTED, name
-        assert cpu.launches()["cpu_dot"] - before == 211 * (5 + 24 - 1), name
+        assert cpu.launches()["cpu_dot"] - before == products * (5 + 24 - 1), name
 
 
 @pytest.mark.model
