@@ -35,6 +35,8 @@ SAMPLE_SECONDS = 0.02
 """The least time for one sample: hundreds of times a dispatch from Python."""
 PASS_SECONDS = 0.1
 """A product too slow for memory to matter runs on only as many copies as fit in this time."""
+_NO_HOISTING = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
+"""Otherwise XLA widens or dequantizes each matrix once, before the timed loop."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,7 @@ def compiled(product: Callable[..., Any], copies: Sequence[Any], x: Any, *rest: 
         return lax.fori_loop(0, passes, body, carry)
 
     operands = (copies, (x, results), rest)
-    executable = jax.jit(loop).lower(np.int32(1), *operands).compile()
+    executable = jax.jit(loop).lower(np.int32(1), *operands).compile(_NO_HOISTING)
 
     def run(passes: int) -> None:
         jax.block_until_ready(executable(np.int32(passes), *operands))
