@@ -1,5 +1,4 @@
 # The CPU kernels and their threads as a plain program, for sanitizers and emulated processors.
-# tools/cpu-check builds and runs it.
 cmake_minimum_required(VERSION 3.25)
 project(jax_gemv_cpu_check LANGUAGES CXX)
 
@@ -15,3 +14,14 @@ add_subdirectory(../../../src/cpu cpu)
 
 add_executable(check main.cc)
 target_link_libraries(check PRIVATE jax_gemv_cpu Threads::Threads)
+
+option(SIMULATE_AVX512 "Also check the AVX-512 source, on a processor that has only AVX2" OFF)
+if(SIMULATE_AVX512)
+  add_library(simulated OBJECT ../../../src/cpu/kernels/kernels.cc)
+  target_link_libraries(simulated PRIVATE jax_gemv_options)
+  target_compile_definitions(simulated
+    PUBLIC JAX_GEMV_SIMULATED PRIVATE JAX_GEMV_ISA=simulated JAX_GEMV_AVX512)
+  target_compile_options(simulated PRIVATE -O1 -mavx2 -mfma -mf16c -Wno-psabi
+                         -include ${CMAKE_CURRENT_SOURCE_DIR}/simulated_avx512.h)
+  target_link_libraries(check PRIVATE simulated)
+endif()

@@ -1,6 +1,6 @@
-// check [EXAMPLES]: runs random problems on every instruction set that this processor has, from
-// several callers at once. Each result must meet the numerical contract, and have the same bits on
-// one thread as on several.
+// check [EXAMPLES [ISA]]: runs random problems on every instruction set that this processor has, or
+// on the named one, from several callers at once. Each result must meet the numerical contract, and
+// have the same bits on one thread as on several.
 #include <atomic>
 #include <condition_variable>
 #include <deque>
@@ -16,6 +16,10 @@
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
+
+namespace jax_gemv::cpu::simulated {
+extern const Routines kRoutines;
+}
 
 namespace jax_gemv::check {
 namespace {
@@ -117,8 +121,14 @@ int main(int argc, char** argv) {
   const int examples = argc > 1 ? std::stoi(argv[1]) : 1000;
   check::ThreadPool threads;
   const cpu::Pool pool{check::kThreads, [&](void (*task)()) { threads.Schedule(task); }};
-  bool passed = true;
-  for (const cpu::Isa& isa : cpu::Isas()) {
+  std::vector<cpu::Isa> isas = cpu::Isas();
+#ifdef JAX_GEMV_SIMULATED
+  isas.push_back({"simulated-avx512", &cpu::simulated::kRoutines});
+#endif
+  if (argc > 2) std::erase_if(isas, [&](const cpu::Isa& isa) { return isa.name != argv[2]; });
+  if (isas.empty()) std::cerr << "this processor has no instruction set " << argv[2] << "\n";
+  bool passed = !isas.empty();
+  for (const cpu::Isa& isa : isas) {
     const int failures = check::CountFailures(examples, isa, pool);
     std::cout << isa.name << ": " << failures << " of " << examples << " examples failed\n";
     passed = passed && failures == 0;

@@ -1,0 +1,71 @@
+// The AVX-512 intrinsics of kernels/simd.h, lane by lane, so that any x86 processor with AVX2 can
+// run that instruction set's source. The compiler splits the other 64-byte operations by itself.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+namespace jax_gemv::cpu::simulated {
+
+template <typename T, int kLanes>
+struct LanesOf {
+  using Type [[gnu::vector_size(kLanes * sizeof(T))]] = T;
+};
+
+template <typename T, int kLanes = 16>
+using Lanes = typename LanesOf<T, kLanes>::Type;
+
+template <typename T, typename Lane>
+[[gnu::always_inline]] inline Lanes<T> Masked(__mmask16 mask, Lane lane) {
+  Lanes<T> result{};
+  for (int i = 0; i < 16; ++i) result[i] = mask >> i & 1 ? lane(i) : 0;
+  return result;
+}
+
+// Each hides the real one from the code in this namespace.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+
+[[gnu::noinline]] inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+  for (int i = 0; i < 16; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
+[[gnu::noinline]] inline __m512d _mm512_fmadd_pd(__m512d a, __m512d b, __m512d c) {
+  for (int i = 0; i < 8; ++i) c[i] = __builtin_fma(a[i], b[i], c[i]);
+  return c;
+}
+
+[[gnu::noinline]] inline __m512i _mm512_maskz_cvtepi8_epi32(__mmask16 mask, __m128i a) {
+  return __m512i(Masked<int32_t>(mask, [&](int i) { return Lanes<int8_t>(a)[i]; }));
+}
+
+[[gnu::noinline]] inline __m512i _mm512_maskz_cvtepu8_epi32(__mmask16 mask, __m128i a) {
+  return __m512i(Masked<int32_t>(mask, [&](int i) { return Lanes<uint8_t>(a)[i]; }));
+}
+
+[[gnu::noinline]] inline __m512i _mm512_maskz_cvtepu16_epi32(__mmask16 mask, __m256i a) {
+  return __m512i(Masked<int32_t>(mask, [&](int i) { return Lanes<uint16_t>(a)[i]; }));
+}
+
+[[gnu::noinline]] inline __m512 _mm512_maskz_cvtph_ps(__mmask16 mask, __m256i a) {
+  return Masked<float>(mask, [&](int i) { return _cvtsh_ss(Lanes<uint16_t>(a)[i]); });
+}
+
+[[gnu::noinline]] inline __m512i _mm512_maskz_cvtps_epi32(__mmask16 mask, __m512 a) {
+  return __m512i(Masked<int32_t>(mask, [&](int i) { return _mm_cvtss_si32(_mm_set_ss(a[i])); }));
+}
+
+[[gnu::noinline]] inline __m512 _mm512_maskz_permutexvar_ps(__mmask16 mask, __m512i at, __m512 a) {
+  return Masked<float>(mask, [&](int i) { return a[Lanes<int32_t>(at)[i] & 15]; });
+}
+
+[[gnu::noinline]] inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i u, __m512i s) {
+  auto result = Lanes<uint32_t>(sums);
+  for (int i = 0; i < 64; ++i) result[i / 4] += Lanes<uint8_t, 64>(u)[i] * Lanes<int8_t, 64>(s)[i];
+  return __m512i(result);
+}
+
+// NOLINTEND(bugprone-reserved-identifier)
+
+}  // namespace jax_gemv::cpu::simulated
