@@ -36,13 +36,14 @@ class Divisor {
   Divisor() = default;
   explicit Divisor(int64_t value)
       : value_(static_cast<int>(value)),
-        shift_(31 + static_cast<int>(std::bit_width(static_cast<uint32_t>(value - 1)))),
-        factor_(static_cast<uint32_t>(CeilDiv(uint64_t{1} << shift_, value))) {}
+        shift_(static_cast<int>(std::bit_width(static_cast<uint32_t>(value - 1)))),
+        factor_(static_cast<uint32_t>(CeilDiv(uint64_t{1} << (31 + shift_), value))) {}
 
   JAX_GEMV_SHARED int value() const { return value_; }
 
   JAX_GEMV_SHARED int Divide(int number) const {
-    return static_cast<int>(uint64_t{static_cast<uint32_t>(number)} * factor_ >> shift_);
+    const uint32_t twice = 2 * static_cast<uint32_t>(number);
+    return static_cast<int>(static_cast<uint32_t>(uint64_t{twice} * factor_ >> 32) >> shift_);
   }
 
   // Takes the last digit, in this base, off `number`.
@@ -55,7 +56,7 @@ class Divisor {
  private:
   int value_ = 1;
   int shift_ = 0;
-  uint32_t factor_ = 1;
+  uint32_t factor_ = 1U << 31;
 };
 
 }  // namespace jax_gemv::cuda

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "cuda/chunk.h"
+
 namespace jax_gemv::cuda {
 
 inline float AsFloat(uint32_t bits) { return std::bit_cast<float>(bits); }
@@ -41,8 +43,6 @@ inline uint16_t ToF16(float value) {
   }
   return static_cast<uint16_t>(bits | (AsBits(value) >> 16 & 0x8000));
 }
-
-inline constexpr uint32_t kTf32Bits = 0xffffe000;
 
 // To nearest, and ties away from zero.
 inline uint32_t ToTf32(float value) {

@@ -67,6 +67,8 @@ nb::dict TakeRecord() {
   const Record taken = std::exchange(record, {});
   nb::dict result;
   result["instances"] = std::vector(taken.instances.begin(), taken.instances.end());
+  const auto [blocks, threads, shared_bytes] = taken.first_grid;
+  result["first_grid"] = nb::make_tuple(blocks, threads, shared_bytes);
   result["non_finite_sums"] = taken.non_finite_sums;
   return result;
 }

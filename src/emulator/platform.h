@@ -48,6 +48,11 @@ void Store(T* address, T value) {
 }
 
 template <typename T>
+T Opaque(T value) {
+  return value;
+}
+
+template <typename T>
 T& Shared(int index) {
   return *static_cast<T*>(emulator::SharedAddress(index, sizeof(T)));
 }

@@ -166,6 +166,7 @@ void CheckLimits(const cuda::Grid& grid) {
 
 void RunGrid(const cuda::Grid& grid, const std::function<void()>& kernel) {
   CheckLimits(grid);
+  if (record.first_grid.blocks == 0) record.first_grid = grid;
   while (std::ssize(fibers) < grid.threads) AddFiber();
   std::vector<Chunk> storage(cuda::CeilDiv(grid.shared_bytes, cuda::kChunkBytes));
   shared_memory = std::as_writable_bytes(std::span(storage)).first(grid.shared_bytes);

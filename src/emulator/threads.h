@@ -28,6 +28,7 @@ struct Settings {
 // What tests may want to know about the launches so far.
 struct Record {
   std::set<std::string> instances;
+  cuda::Grid first_grid{};
   int64_t non_finite_sums = 0;  // Kernels repair these, which could hide a read of poison.
 };
 

@@ -25,8 +25,8 @@ LANES_PER_LINE = 8
 
 
 def registers(format: Format, vectors: int) -> int:
-    if format.bits == 64 and vectors == 8:
-        return 168
+    if format.bits == 64:
+        return {1: 80, 4: 128, 8: 168}[vectors]
     return 128 if vectors > 1 or format.quantized else 64
 
 

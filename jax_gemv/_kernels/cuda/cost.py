@@ -25,7 +25,7 @@ L2_BYTES_PER_CYCLE = 21
 # Derived: one SM alone can take three quarters of its 64-byte port.
 PORT_BYTES_PER_CYCLE = 48
 # Published: an SM has four schedulers, each issuing for one warp a cycle.
-WARP_INSTRUCTIONS_PER_CYCLE = 4
+SCHEDULERS = 4
 # Derived: a result takes 4 cycles or more, and a lone warp has a little else to do meanwhile.
 LONE_WARP_CYCLES = 3
 # Derived from the datasheets' dense bf16 rates: an SM's cycles for 2048 multiplications. TF32 does
@@ -66,6 +66,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def resident_threads(registers: int, gpu: Gpu) -> int:
+    """How many threads an SM has registers for. Each scheduler has its own, for whole warps."""
+    together = SCHEDULERS * WARP
+    return gpu.registers_per_sm // (together * registers) * together
+
+
 def resident_blocks(work: Work, gpu: Gpu) -> int:
     """How many blocks an SM holds at once, which is 0 if one doesn't fit."""
     if work.shared_bytes > gpu.shared_per_block:
@@ -73,7 +79,7 @@ def resident_blocks(work: Work, gpu: Gpu) -> int:
     return min(
         gpu.blocks_per_sm,
         gpu.threads_per_sm // work.threads,
-        gpu.registers_per_sm // (work.threads * work.registers),
+        resident_threads(work.registers, gpu) // work.threads,
         gpu.shared_per_sm // (work.shared_bytes + RESERVED_SHARED),
     )
 
@@ -108,7 +114,7 @@ def estimate(work: Work, problem: Problem, gpu: Gpu) -> tuple[float, str]:
                 busiest * work.block_bytes / PORT_BYTES_PER_CYCLE / gpu.clock,
             ),
             "latency": waves * one_block,
-            "instructions": warps * work.instructions / WARP_INSTRUCTIONS_PER_CYCLE / gpu.clock,
+            "instructions": warps * work.instructions / SCHEDULERS / gpu.clock,
             "tensor cores": warps * work.mmas * mma_cycles / gpu.clock,
         }
     )

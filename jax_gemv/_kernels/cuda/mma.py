@@ -6,12 +6,12 @@ from functools import partial
 from ..._device import Gpu
 from ..._formats import BLOCK, Format
 from ..._problem import Problem
-from .cost import RESERVED_SHARED, WARP, Work, ceil_div
+from .cost import CHUNK_BYTES, RESERVED_SHARED, WARP, Work, ceil_div, resident_threads
 from .search import Family, Shape, kernel
 from .tiling import Tiling, per_chunk, powers_of_two
 
 MOST_WARPS = 16
-COLUMN_TILES = (1, 3)
+COLUMN_TILES = (1, 2, 3)
 HEADER_BYTES = 128
 # Derived: the vectors take at most this share of shared memory, since the same storage is the L1
 # that buffers loads in flight.
@@ -30,11 +30,11 @@ TERM_INSTRUCTIONS = 30
 DECODE_INSTRUCTIONS = {
     "bfloat16": 12,
     "float16": 12,
-    "int8": 55,
-    "uint8": 80,
-    "int4": 45,
-    "uint4": 55,
-    "float8_e4m3fn": 85,
+    "int8": 52,
+    "uint8": 64,
+    "int4": 39,
+    "uint4": 47,
+    "float8_e4m3fn": 83,
 }
 SPLIT_INSTRUCTIONS = 64
 COLUMN_INSTRUCTIONS = 8
@@ -45,7 +45,9 @@ def loads(format: Format) -> int:
     return 4 if format.quantized else 8
 
 
-def registers(format: Format, column_tiles: int) -> int:
+def registers(format: Format, column_tiles: int, transposed: bool) -> int:
+    if (transposed or format.has_offsets) and column_tiles == 3:
+        return 168
     if format.quantized and column_tiles == 1:
         return 96 if format.has_offsets else 80
     return 128
@@ -82,16 +84,18 @@ def shape(problem: Problem, gpu: Gpu, vectors: int, across: int, ways: int, spli
     rounds = ceil_div(tiling.share, ways * step)
 
     # As much of the vectors is staged at once as leaves room for a full SM.
-    resident = gpu.registers_per_sm // (threads * registers(format, column_tiles))
+    thread_registers = registers(format, column_tiles, problem.transposed)
+    resident = max(1, resident_threads(thread_registers, gpu) // threads)
     resident = min(resident, ceil_div(tiling.tiles, gpu.sms))
     room = int(STAGED_SHARE * gpu.shared_per_sm) // resident - RESERVED_SHARED
-    step_bytes = 2 * ways * step * (columns | 1)
-    stagings = ceil_div(rounds, max(1, room // step_bytes))
+    block_bytes = columns * (BLOCK // 8) * (CHUNK_BYTES + 4 * format.has_offsets)
+    step_blocks = ways * step // BLOCK
+    stagings = ceil_div(rounds, max(1, room // (step_blocks * block_bytes)))
     steps = ceil_div(rounds, stagings)
     sums_bytes = 4 * ways * columns * (tiling.outputs + (1 if problem.transposed else 4))
 
     split = format.name == "float16" and terms > 1
-    products = column_tiles * (2 if split or format.has_offsets else 1)
+    products = column_tiles * (2 if split else 1)
     fragments = rounds * (step // BLOCK) * (warp_outputs(problem) // 16)
     per_fragment = DECODE_INSTRUCTIONS[format.name] + split * SPLIT_INSTRUCTIONS
     octets = stagings * ceil_div(steps * ways * step // 8, threads) * vectors
@@ -102,8 +106,8 @@ def shape(problem: Problem, gpu: Gpu, vectors: int, across: int, ways: int, spli
     work = Work(
         blocks=tiling.tiles,
         threads=threads,
-        registers=registers(format, column_tiles),
-        shared_bytes=HEADER_BYTES + max(steps * step_bytes, sums_bytes),
+        registers=thread_registers,
+        shared_bytes=HEADER_BYTES + max((steps * step_blocks | 1) * block_bytes, sums_bytes),
         rounds=rounds,
         instructions=instructions,
         block_bytes=tiling.weight_bytes + tiling.x_bytes,

@@ -14,8 +14,8 @@ from .tiling import Tiling
 # Published: `cp.async` and the `mma` shapes that we use came with sm_80, and the module holds no
 # older code.
 OLDEST_CAPABILITY = 80
-# Derived: kernels count tiles, results in parts, blocks of a quantized row, and places along a share
-# in 32 bits. That also keeps a grid within CUDA's limit.
+# Derived: kernels count tiles, results in parts, blocks of a quantized row, and places along a
+# share in 32 bits. That also keeps a grid within CUDA's limit.
 MOST_COUNTED = 2**30
 SPLITS = sorted(factor << power for factor in (2, 3) for power in range(10))
 # Derived: with n additions in each of c chains, random data of one sign leaves an error of about

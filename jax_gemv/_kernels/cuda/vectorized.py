@@ -16,8 +16,8 @@ THREADS = 256
 FIXED_INSTRUCTIONS = 400
 SHUFFLE_INSTRUCTIONS = 3
 CHUNK_INSTRUCTIONS = 12
-# Derived: lanes that together read less than a 128-byte line fetch it again from L2.
-LANES_PER_LINE = 8
+# Derived: L2 serves 64 bytes at a time, and fewer lanes than this leave half of that unused.
+LANES_PER_REQUEST = 4
 
 
 def loads(format: Format, vectors: int) -> int:
@@ -41,7 +41,7 @@ def shape(problem: Problem, vectors: int, lanes: int, splits: int) -> Shape:
     edges = ceil_div(min(problem.depth, 2 * count - 2), lanes) if problem.depth % count else 0
     instructions = FIXED_INSTRUCTIONS + sums * SHUFFLE_INSTRUCTIONS * min(lanes, WARP).bit_length()
     instructions += rounds * at_once * (CHUNK_INSTRUCTIONS + count * vectors)
-    waste = 2 if lanes < min(LANES_PER_LINE, problem.depth // count) else 1
+    waste = 2 if lanes < min(LANES_PER_REQUEST, problem.depth // count) else 1
     work = Work(
         blocks=ceil_div(tiling.tiles, teams),
         threads=THREADS,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ..._device import Gpu
+from ..._formats import Format
 from ..._problem import Problem
 from .cost import WARP, Work, ceil_div
 from .search import Family, Shape, kernel, needs_floats
@@ -11,12 +12,15 @@ from .tiling import Tiling, powers_of_two
 
 THREADS = 256
 LOADS = 4
-REGISTERS = 48
 # Derived from the machine code: instructions outside the loop, and in one round.
 FIXED_INSTRUCTIONS = 200
 ROUND_INSTRUCTIONS = 60
 # Published: memory moves in sectors of this many bytes.
 SECTOR_BYTES = 32
+
+
+def registers(format: Format) -> int:
+    return 64 if format.bits == 64 else 48
 
 
 def shape(problem: Problem, lanes: int, splits: int) -> Shape:
@@ -29,7 +33,7 @@ def shape(problem: Problem, lanes: int, splits: int) -> Shape:
     work = Work(
         blocks=ceil_div(tiling.tiles, teams),
         threads=THREADS,
-        registers=REGISTERS,
+        registers=registers(problem.format),
         shared_bytes=0,
         rounds=rounds,
         instructions=FIXED_INSTRUCTIONS + rounds * ROUND_INSTRUCTIONS,

@@ -10,9 +10,9 @@ from .cost import (
     LAUNCH_SECONDS,
     MEMORY_SECONDS,
     NEWER_TENSOR_CYCLES,
+    SCHEDULERS,
     TENSOR_CYCLES,
     WARP,
-    WARP_INSTRUCTIONS_PER_CYCLE,
     l2_seconds,
     memory_seconds,
     overlap,
@@ -76,7 +76,7 @@ def _dot(problem: Problem, gpu: Gpu) -> Launch:
 
 def _multiply_sum(problem: Problem, gpu: Gpu) -> Launch:
     each = DEQUANTIZING_INSTRUCTIONS if problem.format.quantized else FUSED_INSTRUCTIONS
-    per_second = WARP * WARP_INSTRUCTIONS_PER_CYCLE * gpu.sms * gpu.clock
+    per_second = WARP * SCHEDULERS * gpu.sms * gpu.clock
     fused = problem.weights <= FUSED_WEIGHTS
     # Each vector reads the matrix again: from L2, if it fits.
     again = l2_seconds if problem.matrix_bytes < gpu.l2_bytes / 2 else _stream_seconds

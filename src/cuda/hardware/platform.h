@@ -56,6 +56,19 @@ __device__ void Store(T* address, T value) {
   *address = value;
 }
 
+// Hides where a value came from. The compiler can then neither take its computation apart, nor
+// keep what was derived from the original in registers to reuse.
+template <typename T>
+__device__ T* Opaque(T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
+__device__ inline int Opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Shared memory.
 
 // Element `index` of the block's dynamic shared memory, seen as an array of T.

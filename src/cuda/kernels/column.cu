@@ -23,6 +23,7 @@ class Strip {
   static constexpr int kSums = kVectors * kCount;
   static constexpr int kRegisters = kVectors * sizeof(T) > 32              ? 168
                                     : kVectors > 1 || IsQuantized(kFormat) ? 128
+                                    : kFormat == Format::kF64              ? 80
                                                                            : 64;
 
   T sums[kSums] = {};
@@ -62,9 +63,11 @@ class Strip {
       left_ -= kLoads * ways_;
       LoadRound();
     }
-    if constexpr (HasOffsets(kFormat)) {
+    if constexpr (IsQuantized(kFormat)) {
 #pragma unroll
-      for (int j = 0; j < kSums; ++j) sums[j] += offset_sums_[j / kCount];
+      for (int j = 0; j < kSums; ++j) {
+        sums[j] = sums[j] * kCodeScale<kFormat> + offset_sums_[j / kCount];
+      }
     }
   }
 
@@ -187,8 +190,9 @@ __global__ void __maxnreg__((Strip<kFormat, kVectors>::kRegisters))
     for (int layer = 0; layer < layers; ++layer) {
       sum += slot(layer, v * Ours::kCount + i % Ours::kCount, i / Ours::kCount);
     }
-    if constexpr (IsQuantized(kFormat))
+    if constexpr (IsQuantized(kFormat)) {
       sum = Repair<kFormat>(sum, job, tile, v, output, slice.body);
+    }
     Finish(job, tile, v, output, sum + HeadAndTail<kFormat>(job, tile, v, output, slice));
   }
 }

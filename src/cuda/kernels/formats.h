@@ -21,59 +21,75 @@ template <Format kFormat>
 inline constexpr int kPairs = 16 / Bits(kFormat);
 
 inline constexpr uint32_t kBothHalves = 0x00010001;
-inline constexpr uint32_t kBf16One = 0x3f80 * kBothHalves;
-inline constexpr uint32_t kBf16MinusOne = 0xbf80 * kBothHalves;
-inline constexpr uint32_t kBf16Of128 = 0x4300 * kBothHalves;  // Its last seven bits count in ones.
 
-// A decoder takes the codes at the bottom of a word's two halves, ignores the other bits, and
-// gives them as a pair of bf16, which holds every code exactly.
+// A pair of bf16 that are both 2^exponent.
+JAX_GEMV_SHARED constexpr uint32_t TwoToThe(int exponent) {
+  return (127 + exponent) * 128 * kBothHalves;
+}
+
+// A byte at the bottom of a bf16 counts in steps of 2⁻¹³³, through the subnormals and beyond, so a
+// mask and one multiply-add decode it exactly. No bf16 is as large as 2¹³³, so decoded codes stay
+// 2⁶ times too small, and kernels make up for that once, in the sum.
+inline constexpr int kCodeExponent = -6;
 template <Format kFormat>
-__device__ uint32_t Decode(uint32_t word);
+inline constexpr float kCodeScale = IsQuantized(kFormat) ? 1 << -kCodeExponent : 1;
 
-template <>
-__device__ inline uint32_t Decode<Format::kUint4>(uint32_t word) {
-  constexpr uint32_t kMinus128 = 0xc300 * kBothHalves;
-  return FmaBf16Pairs(MaskAndSet(word, 0xf * kBothHalves, kBf16Of128), kBf16One, kMinus128);
+// Decodes the unsigned fields that start at bit `at` of both halves, with nothing around them.
+__device__ inline uint32_t Unsigned(uint32_t fields, int at, uint32_t addend = 0) {
+  return FmaBf16Pairs(fields, TwoToThe(133 + kCodeExponent - at), addend);
+}
+
+// The same for fields that hold a code plus 2^bias.
+__device__ inline uint32_t Biased(uint32_t fields, int at, int bias) {
+  return Unsigned(fields, at, TwoToThe(bias + kCodeExponent) | 0x8000 * kBothHalves);
+}
+
+// Byte `i` of both halves of a word, and nibble `i`, which stays where it is in its byte.
+__device__ inline uint32_t BytePair(uint32_t word, int i) {
+  return Permute(word, 0, i == 0 ? 0x4240 : 0x4341);
+}
+
+__device__ inline uint32_t NibblePair(uint32_t word, int i) {
+  return word >> (i / 2 * 8) & (0xf * kBothHalves << (i % 2 * 4));
+}
+
+// Weights `i` and `i + kPairs` of a word. 16-bit floats stay as they are, and each quantized format
+// has its decoder below, which gives two bf16.
+template <Format kFormat>
+__device__ uint32_t Pair(uint32_t word, int /*i*/) {
+  static_assert(Bits(kFormat) == 16);
+  return word;
 }
 
 template <>
-__device__ inline uint32_t Decode<Format::kInt4>(uint32_t word) {
-  constexpr uint32_t kMinus136 = 0xc308 * kBothHalves;
-  return FmaBf16Pairs(MaskAndSet(word, 0xf * kBothHalves, kBf16Of128), kBf16One, kMinus136);
+__device__ inline uint32_t Pair<Format::kUint4>(uint32_t word, int i) {
+  return Unsigned(NibblePair(word, i), i % 2 * 4);
 }
 
 template <>
-__device__ inline uint32_t Decode<Format::kInt8>(uint32_t word) {
-  // The sign bit lands on the exponent's last bit, and makes 256 of 128.
-  const uint32_t rest = MaskAndSet(word, 0x7f * kBothHalves, kBf16Of128);
-  const uint32_t sign = MaskAndSet(word, 0x80 * kBothHalves, kBf16Of128);
-  return FmaBf16Pairs(sign, kBf16MinusOne, rest);
+__device__ inline uint32_t Pair<Format::kInt4>(uint32_t word, int i) {
+  return Biased(NibblePair(word, i), i % 2 * 4, 3);
 }
 
 template <>
-__device__ inline uint32_t Decode<Format::kUint8>(uint32_t word) {
-  return FmaBf16Pairs(Decode<Format::kInt8>(word ^ (0x80 * kBothHalves)), kBf16One, kBf16Of128);
+__device__ inline uint32_t Pair<Format::kUint8>(uint32_t word, int i) {
+  return Unsigned(BytePair(word, i), 0);
 }
 
 template <>
-__device__ inline uint32_t Decode<Format::kFp8>(uint32_t word) {
+__device__ inline uint32_t Pair<Format::kInt8>(uint32_t word, int i) {
+  return Biased(BytePair(word ^ 0x80808080, i), 0, 7);
+}
+
+template <>
+__device__ inline uint32_t Pair<Format::kFp8>(uint32_t word, int i) {
   // Moved into a bf16's fields, a code is 2¹²⁰ times too small, also when it is subnormal.
-  constexpr uint32_t kTwoToThe120 = 0x7b80 * kBothHalves;
-  const uint32_t magnitude = word & (0x7f * kBothHalves);
-  const uint32_t small = MaskAndSet(word << 8, 0x8000 * kBothHalves, magnitude << 4);
-  // Only NaN's magnitude carries into the byte's top bit, and sixteen ones are a NaN.
-  const uint32_t nan_or_zero = Permute(magnitude + kBothHalves, 0, 0xaa88);
-  return FmaBf16Pairs(small, kTwoToThe120, nan_or_zero);
-}
-
-// Weights `pair` and `pair + kPairs` of a word: as f16 for that format, else as bf16.
-template <Format kFormat>
-__device__ uint32_t Pair(uint32_t word, int pair) {
-  if constexpr (IsQuantized(kFormat)) {
-    return Decode<kFormat>(word >> (pair * Bits(kFormat)));
-  } else {
-    return word;
-  }
+  const uint32_t magnitudes = word & 0x7f7f7f7f;
+  const uint32_t small =
+      MaskAndSet(word << (8 - 8 * i), 0x8000 * kBothHalves, BytePair(magnitudes, i) << 4);
+  // Only NaN's magnitude carries into its byte's top bit, and sixteen ones are a NaN.
+  const uint32_t nan_or_zero = Permute(magnitudes + 0x01010101, 0, i == 0 ? 0xaa88 : 0xbb99);
+  return FmaBf16Pairs(small, TwoToThe(120 + kCodeExponent), nan_or_zero);
 }
 
 // One half of a `Pair`, widened.
@@ -91,7 +107,7 @@ __device__ inline uint32_t Halves(uint32_t first, uint32_t second, bool upper) {
   return Permute(first, second, upper ? 0x7632 : 0x5410);
 }
 
-// Element `i` of a chunk: a float's value or a code's. `i` must be known when compiling.
+// Element `i` of a chunk: a float's value, or a decoded code. `i` must be known when compiling.
 template <Format kFormat>
 __device__ Sum<kFormat> Element(const Chunk& chunk, int i) {
   if constexpr (kFormat == Format::kF64) {
@@ -126,7 +142,8 @@ __device__ Sum<kFormat> LoadElement(const void* array, int64_t i) {
   } else {
     constexpr int kPerByte = 8 / Bits(kFormat);
     const uint8_t byte = Load(static_cast<const uint8_t*>(array) + i / kPerByte);
-    return Half<kFormat>(Pair<kFormat>(byte, static_cast<int>(i % kPerByte)), false);
+    const uint32_t code = byte >> (i % kPerByte * Bits(kFormat));
+    return Half<kFormat>(Pair<kFormat>(code, 0), false) * kCodeScale<kFormat>;
   }
 }
 

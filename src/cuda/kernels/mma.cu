@@ -20,6 +20,7 @@ namespace {
 constexpr int kMostWarps = 16;
 constexpr int kMostColumnTiles = 3;
 constexpr int kMostSteps = 1 << 10;
+constexpr int kRegistersPerBlock = 1 << 16;
 
 // What a block works on. It waits in shared memory, since the loops need all the registers.
 struct Header {
@@ -32,8 +33,25 @@ struct Shape {
   int vectors;
   Divisor across;
   int ways;
-  int staged;  // The length of the vectors that shared memory holds at once.
+  int staged;  // The length of the vectors that shared memory holds at once: whole rounds.
   Columns columns;
+  bool one_scale;  // Whether no piece of quantized weights spans two groups.
+};
+
+// Each is the most that leaves room for 3, 4, 5 or 6 warps on a scheduler.
+JAX_GEMV_SHARED constexpr int Registers(Format format, bool transposed, int column_tiles) {
+  if (column_tiles == 3 && (transposed || HasOffsets(format))) return 168;
+  if (column_tiles > 1 || !IsQuantized(format)) return 128;
+  return HasOffsets(format) ? 96 : 80;
+}
+
+// A warp's place in its block. The shuffle tells the compiler that its lanes loop together.
+struct Place {
+  __device__ explicit Place(const Shape& shape)
+      : way(Shuffle(Thread() / kWarp, 0, kWarp)), across(shape.across.TakeDigit(way)) {}
+
+  int way;
+  int across;
 };
 
 template <Format kFormat, Type kOperand, bool kTransposed, int kTiles>
@@ -42,9 +60,7 @@ struct Warp {
   // Decoding takes as long as loading, and more warps with fewer loads overlap the two better.
   using Weights = std::conditional_t<kTransposed, DownColumns,
                                      AlongRows<kFormat, IsQuantized(kFormat) ? 2 : 4>>;
-  static constexpr int kRegisters = !IsQuantized(kFormat) || kColumnTiles > 1 ? 128
-                                    : HasOffsets(kFormat)                     ? 96
-                                                                              : 80;
+  static constexpr int kRegisters = Registers(kFormat, kTransposed, kColumnTiles);
   static constexpr int kRowTiles = Weights::kOutputs / 16;
 
   // The sums end in shared memory as [ways, columns, pitch], padded to spread over the banks.
@@ -86,39 +102,57 @@ struct Warp {
       AddBlock(block, a.pairs, x[n]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if constexpr (!IsQuantized(kFormat)) {
-          sums[tile][n][i] += block[i];
-        } else if constexpr (!HasOffsets(kFormat)) {
-          sums[tile][n][i] += block[i] * a.scales[i / 2];
-        }
-      }
-      if constexpr (HasOffsets(kFormat)) {
-        constexpr uint32_t kOne = kBf16One;
-        float x_sums[4] = {};
-        AddBlock(x_sums, {{kOne, kOne, kOne, kOne}, {kOne, kOne, kOne, kOne}}, x[n]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          sums[tile][n][i] += block[i] * a.scales[i / 2];
-          sums[tile][n][i] += x_sums[i] * a.offsets[i / 2];
-        }
+        sums[tile][n][i] += IsQuantized(kFormat) ? block[i] * a.scales[i / 2] : block[i];
       }
     }
   }
 
+  // The offsets times the sums of `x` are a small product of their own, in which a chunk counts as
+  // one weight. Two TF32 terms hold each factor.
+  __device__ void AddOffsets(const Weights& weights, int piece, int n, int first_sum) {
+    constexpr int kOctets = kPerChunk<kFormat> / kOctet;
+    struct alignas(sizeof(float) * kOctets) OctetSums {
+      float values[kOctets];
+    };
+    const auto octets = Shared<OctetSums>(static_cast<unsigned>(first_sum) / kOctets + 4 * piece +
+                                          Weights::OwnChunk());
+    float x = octets.values[0];
+#pragma unroll
+    for (int i = 1; i < kOctets; ++i) x += octets.values[i];
+
+    const auto rest = [](float value) {
+      return AsBits(value - AsFloat(AsBits(value) & kTf32Bits));
+    };
+    const float upper = weights.Offset(piece, 0);
+    const float lower = weights.Offset(piece, 1);
+    const uint32_t offsets[] = {AsBits(upper), AsBits(lower), rest(upper), rest(lower)};
+    float product[4] = {};
+    Mma<Type::kF32>(product, offsets, {rest(x), rest(x)});
+    Mma<Type::kF32>(product, offsets, {AsBits(x), AsBits(x)});
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[0][n][i] += product[i];
+  }
+
   // Columns past the last repeat it, and those of missing vectors hold anything: a column's values
   // reach only its own sums.
-  __device__ void MultiplyPiece(Weights& weights, int piece, const Columns& columns,
-                                unsigned first_block) {
+  __device__ void MultiplyPiece(Weights& weights, int piece, const Shape& shape, int first_octet) {
     constexpr int kBlocks = Weights::kPiece / kBlock;
-    weights.Unpack(piece);
+    const Columns& columns = shape.columns;
+    const auto column = [&](int n) { return Min(8 * n + LaneG(), columns.count - 1); };
+    weights.Unpack(piece, shape.one_scale);
+    if constexpr (HasOffsets(kFormat)) {
+#pragma unroll
+      for (int n = 0; n < kColumnTiles; ++n) {
+        AddOffsets(weights, piece, n, columns.SumOf(columns.At(column(n), first_octet)));
+      }
+    }
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       Chunk octets[kColumnTiles];
 #pragma unroll
       for (int n = 0; n < kColumnTiles; ++n) {
-        const int column = Min(8 * n + LaneG(), columns.count - 1);
-        octets[n] =
-            Shared<Chunk>(columns.At(first_block + piece * kBlocks + block, column, LaneT()));
+        const int own = columns.At(column(n), first_octet + LaneT());
+        octets[n] = Shared<Chunk>(own + 4 * (piece * kBlocks + block));
       }
 #pragma unroll
       for (int tile = 0; tile < kRowTiles; ++tile) {
@@ -136,7 +170,9 @@ __device__ float& PartialSum(const Shape& shape, int way, int column, int output
 }
 
 template <typename Ours>
-__device__ void ShareSums(const Ours& warp, const Shape& shape, int way, int first_output) {
+__device__ void ShareSums(const Ours& warp, const Shape& shape) {
+  const auto [way, across] = Place(shape);
+  const int first_output = across * Ours::Weights::kOutputs;
 #pragma unroll
   for (int j = 0; j < Ours::kRowTiles * Ours::kColumnTiles * 4; ++j) {
     const int tile = j / 4 / Ours::kColumnTiles;
@@ -168,7 +204,7 @@ __device__ void FinishOutputs(const Job& job, const Shape& shape) {
         sum += PartialSum<Ours>(shape, way, v * terms + term, i);
       }
     }
-    sum = Repair<kFormat>(sum, job, tile, v, output, slice.body);
+    sum = Repair<kFormat>(sum * kCodeScale<kFormat>, job, tile, v, output, slice.body);
     Finish(job, tile, v, output, sum + HeadAndTail<kFormat>(job, tile, v, output, slice));
   }
 }
@@ -183,39 +219,42 @@ __global__ void __maxnreg__((Warp<kFormat, kOperand, kTransposed, kColumnTiles>:
       SliceOf<kFormat, kTransposed>(job, tile, shape.across.value() * Weights::kOutputs);
   if (slice.outputs.count == 0) return;
 
-  // The shuffle tells the compiler that a warp's lanes loop together.
-  int way = Shuffle(Thread() / kWarp, 0, kWarp);
-  const int first_output = shape.across.TakeDigit(way) * Weights::kOutputs;
-  const Course course{first_output, way * Weights::kStep, shape.ways * Weights::kStep};
+  const Place place(shape);
+  const Course course{place.across * Weights::kOutputs, place.way * Weights::kStep,
+                      shape.ways * Weights::kStep};
   Weights weights(job, tile, slice, course);
   weights.Load();
   if (Thread() == 0) Shared<Header>(0) = {tile, slice};
   __syncthreads();
 
   Ours warp;
-  int k = course.first;
+  const Header& header = Shared<Header>(0);
 #pragma unroll 1
-  for (int start = 0; start < slice.body.count; start += shape.staged) {
-    const Header& header = Shared<Header>(0);
-    const int length = Min(slice.body.count - start, shape.staged);
+  for (int start = 0; start < header.slice.body.count; start += shape.staged) {
+    const int length = Min(header.slice.body.count - start, shape.staged);
     const Run run{header.slice.body[start], length, kTransposed ? header.slice.body.step : 1};
     StageVectors<kFormat>(job.problem, header.tile, shape.columns, run,
-                          RoundUp(length, Weights::kPiece));
+                          RoundUp(length, Weights::kPiece), [&](int octet) {
+                            if constexpr (IsQuantized(kFormat)) {
+                              if (shape.one_scale) return Weights::UntradedPlace(octet);
+                            }
+                            return octet;
+                          });
     __syncthreads();
 #pragma unroll 1
-    for (; k < start + length; k += course.stride) {
+    for (int k = course.first; k < length; k += course.stride) {
 #pragma unroll
       for (int piece = 0; piece < Weights::kStep / Weights::kPiece; ++piece) {
-        if (piece > 0 && k + piece * Weights::kPiece >= start + length) break;
-        warp.MultiplyPiece(weights, piece, shape.columns,
-                           static_cast<unsigned>(k - start) / kBlock);
+        if (piece > 0 && k + piece * Weights::kPiece >= length) break;
+        warp.MultiplyPiece(weights, piece, shape,
+                           static_cast<int>(static_cast<unsigned>(k) / kOctet));
       }
       weights.Load();
     }
     __syncthreads();
   }
 
-  ShareSums(warp, shape, way, first_output);
+  ShareSums(warp, shape);
   __syncthreads();
   FinishOutputs<kFormat, Ours>(job, shape);
 }
@@ -230,29 +269,31 @@ void RunLayout(const Call& call, Stream stream) {
   const int ways = parameters.Take("ways", 1, kMostWarps / across);
   const int steps = parameters.Take("steps", 1, kMostSteps);
   const int splits = parameters.TakeSplits();
-  const Columns columns{terms, vectors * terms};
 
-  const auto run = [&](auto column_tiles) {
-    using Ours = Warp<kFormat, kOperand, kTransposed, column_tiles.value>;
-    using Weights = typename Ours::Weights;
-    const Shape shape{vectors, Divisor(across), ways, steps * ways * Weights::kStep, columns};
-    const Job job = MakeJob(call, {.outputs = across * Weights::kOutputs,
-                                   .vectors = vectors,
-                                   .splits = splits,
-                                   .step = Weights::kStep,
-                                   .chunked = true});
-    const Grid grid{
-        job.tiles, across * ways * kWarp,
-        kHeaderBytes + std::max(sizeof(Chunk) * (shape.staged / kBlock) * columns.pitch(),
-                                sizeof(float) * ways * columns.count * Ours::SumsPitch(shape))};
-    Launch<MmaKernel<kFormat, kOperand, kTransposed, column_tiles.value>>(grid, stream, job, shape);
-    CombineParts(job, stream);
-  };
-  if (columns.count <= 8) {
-    run(std::integral_constant<int, 1>{});
-  } else {
-    run(std::integral_constant<int, kMostColumnTiles>{});
-  }
+  Select<1, 2, kMostColumnTiles>(
+      CeilDiv(vectors * terms, 8), "too many columns", [&](auto column_tiles) {
+        using Ours = Warp<kFormat, kOperand, kTransposed, column_tiles.value>;
+        using Weights = typename Ours::Weights;
+        constexpr int kFitting = kRegistersPerBlock / (kWarp * Ours::kRegisters);
+        Require(across * ways <= kFitting, "kernel 'mma' has registers for ", kFitting,
+                " warps here, not ", across * ways);
+        const int staged = steps * ways * Weights::kStep;
+        const Columns columns{terms, vectors * terms, 4 * (staged / kBlock | 1)};
+        const bool one_scale = p.group_size % Weights::kPiece == 0 || p.group_size == p.row_stride;
+        const Shape shape{vectors, Divisor(across), ways, staged, columns, one_scale};
+        const Job job = MakeJob(call, {.outputs = across * Weights::kOutputs,
+                                       .vectors = vectors,
+                                       .splits = splits,
+                                       .step = Weights::kStep,
+                                       .chunked = true});
+        const Grid grid{
+            job.tiles, across * ways * kWarp,
+            kHeaderBytes + std::max(columns.Bytes(kFormat),
+                                    sizeof(float) * ways * columns.count * Ours::SumsPitch(shape))};
+        Launch<MmaKernel<kFormat, kOperand, kTransposed, column_tiles.value>>(grid, stream, job,
+                                                                              shape);
+        CombineParts(job, stream);
+      });
 }
 
 template <Format kFormat, Type kOperand>

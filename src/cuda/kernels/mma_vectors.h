@@ -21,28 +21,38 @@ inline int Terms(Type x, Type operand) { return x == operand ? 1 : x == Type::kF
 // The kernel keeps this much at the start of shared memory for itself.
 inline constexpr int kHeaderBytes = 128;
 
-// Shared memory holds chunks of [blocks, columns, 4 octets], so a warp's load is contiguous.
+// Shared memory holds chunks of [columns, octets], so a lane finds a step's octets at constant
+// distances from one address.
 struct Columns {
   int terms;
   int count;  // Vectors times terms.
+  int pitch;  // An odd number of blocks, which puts neighbouring columns on different banks.
 
-  // An odd pitch keeps the stores of neighbouring blocks on different banks.
-  JAX_GEMV_SHARED int pitch() const { return 4 * (count | 1); }
-  __device__ int At(unsigned block, int column, unsigned octet) const {
-    return static_cast<int>(kHeaderBytes / kChunkBytes + block * pitch() + 4 * column + octet);
+  __device__ int At(int column, int octet) const {
+    return kHeaderBytes / kChunkBytes + column * pitch + octet;
+  }
+
+  // For formats with offsets, a float for each chunk follows: the sum of its octet of `x` in the
+  // first term's column, and 0 in the others. This finds it for the chunk `slot`.
+  __device__ int SumOf(int slot) const { return 4 * At(count, 0) + slot - At(0, 0); }
+
+  size_t Bytes(Format format) const {
+    return (sizeof(Chunk) + (HasOffsets(format) ? sizeof(float) : 0)) * count * pitch;
   }
 };
 
 // Copies up to an octet of `x`, as it is and padded with zeros, to the chunk `slot` of shared
-// memory and for f32 also to the next column's.
-__device__ inline void CopyOctet(int slot, const char* source, AnyFloat type, int step, int count) {
+// memory and for f32 also to the next column's, `pitch` further on.
+__device__ inline void CopyOctet(int slot, int pitch, const char* source, AnyFloat type, int step,
+                                 int count) {
   const bool wide = type.bytes() == 4;
   if (step == 1 && Misalignment(source) == 0) {
     const int bytes = count * type.bytes();
     CopyAsync(Shared<Chunk>(slot), source, Min(bytes, kChunkBytes));
-    if (wide)
-      CopyAsync(Shared<Chunk>(slot + 4), source + kChunkBytes,
+    if (wide) {
+      CopyAsync(Shared<Chunk>(slot + pitch), source + kChunkBytes,
                 Clamp(bytes - kChunkBytes, kChunkBytes));
+    }
     return;
   }
   uint32_t bits[kOctet];
@@ -52,7 +62,7 @@ __device__ inline void CopyOctet(int slot, const char* source, AnyFloat type, in
   }
   if (wide) {
     Shared<Chunk>(slot) = {{bits[0], bits[1], bits[2], bits[3]}};
-    Shared<Chunk>(slot + 4) = {{bits[4], bits[5], bits[6], bits[7]}};
+    Shared<Chunk>(slot + pitch) = {{bits[4], bits[5], bits[6], bits[7]}};
   } else {
     Shared<Chunk>(slot) = {{bits[0] | bits[1] << 16, bits[2] | bits[3] << 16,
                             bits[4] | bits[5] << 16, bits[6] | bits[7] << 16}};
@@ -61,15 +71,16 @@ __device__ inline void CopyOctet(int slot, const char* source, AnyFloat type, in
 
 // Replaces a copied octet with its bf16 terms, paired as `Pair` pairs the weights.
 template <Format kFormat>
-__device__ void CutIntoTerms(int slot, Type type, int terms) {
+__device__ void CutIntoTerms(int slot, Type type, const Columns& columns) {
   constexpr int kApart = kPairs<kFormat>;
   float values[kOctet];
   const Chunk first = Shared<Chunk>(slot);
   if (!IsQuantized(kFormat) || type == Type::kF32) {
-    const Chunk second = Shared<Chunk>(slot + 4);
+    const Chunk second = Shared<Chunk>(slot + columns.pitch);
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i)
+    for (int i = 0; i < kOctet; ++i) {
       values[i] = Element<Format::kF32>(i < 4 ? first : second, i % 4);
+    }
   } else {
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
@@ -77,8 +88,13 @@ __device__ void CutIntoTerms(int slot, Type type, int terms) {
           type == Type::kF16 ? Element<Format::kF16>(first, i) : Element<Format::kBf16>(first, i);
     }
   }
+  const float sum = ((values[0] + values[1]) + (values[2] + values[3])) +
+                    ((values[4] + values[5]) + (values[6] + values[7]));
 #pragma unroll 1
-  for (int term = 0; term < terms; ++term) {
+  for (int term = 0; term < columns.terms; ++term, slot += columns.pitch) {
+    if constexpr (HasOffsets(kFormat)) {
+      Shared<float>(columns.SumOf(slot)) = term == 0 ? sum * (1 / kCodeScale<kFormat>) : 0;
+    }
     if (term > 0) {
 #pragma unroll
       for (float& value : values) {
@@ -91,15 +107,16 @@ __device__ void CutIntoTerms(int slot, Type type, int terms) {
       const int i = pair / kApart * 2 * kApart + pair % kApart;
       chunk.words[pair] = Halves(AsBits(values[i]), AsBits(values[i + kApart]), true);
     }
-    Shared<Chunk>(slot + 4 * term) = chunk;
+    Shared<Chunk>(slot) = chunk;
   }
 }
 
 // Stages `run` of the tile's vectors, padded with zeros to `length`. The copies need no registers,
-// so all are in flight at once. Each thread then cuts up what it copied itself.
-template <Format kFormat>
+// so all are in flight at once. Each thread then cuts up what it copied itself. `place` orders the
+// octets.
+template <Format kFormat, typename Order>
 __device__ void StageVectors(const Problem& p, const Tile& tile, const Columns& columns, Run run,
-                             int length) {
+                             int length, Order place) {
   const AnyFloat type(p.x_type);
   const int vectors = tile.vectors;
   const auto for_each_octet = [&](auto visit) {
@@ -107,20 +124,19 @@ __device__ void StageVectors(const Problem& p, const Tile& tile, const Columns& 
     for (int octet = Thread(); octet * kOctet < length; octet += Threads()) {
 #pragma unroll 1
       for (int v = 0; v < vectors; ++v) {
-        visit(columns.At(unsigned(octet) / 4, v * columns.terms, LaneT()), v, octet * kOctet);
+        visit(columns.At(v * columns.terms, place(octet)), v, octet * kOctet);
       }
     }
   };
   const char* x = type.At(p.x, VectorStart(p, tile, 0) + run.first);
   for_each_octet([&](int slot, int v, int k) {
-    CopyOctet(slot, type.At(x, v * p.depth + int64_t{k} * run.step), type, run.step,
+    CopyOctet(slot, columns.pitch, type.At(x, v * p.depth + int64_t{k} * run.step), type, run.step,
               Clamp(run.count - k, kOctet));
   });
   CommitCopies();
   WaitForCopies<0>();
   if (IsQuantized(kFormat) || columns.terms > 1) {
-    for_each_octet(
-        [&](int slot, int, int) { CutIntoTerms<kFormat>(slot, p.x_type, columns.terms); });
+    for_each_octet([&](int slot, int, int) { CutIntoTerms<kFormat>(slot, p.x_type, columns); });
   }
 }
 

@@ -3,12 +3,12 @@
 // The order within a contraction is free, as long as `x` follows it. So lane 4g + t takes octet t
 // of each block of 32 weights, for row g and for row g + 8, and a 16-byte load is already a
 // fragment. Both layouts offer the same:
-//   kOutputs               the outputs of a warp
-//   kStep, kPiece          the length of contraction that it loads at once, and in one piece of
-//   that Load()                 issues the loads of the next step, and keeps old weights past the
-//   end Unpack(piece)          readies a piece of the loaded step Get(piece, block, tile)  the
-//   lane's part of one block of one tile of 16 outputs OutputOf(...)          the warp's output
-//   behind a row of a tile
+//  - kOutputs: the outputs of a warp.
+//  - kStep, kPiece: the length of contraction that it loads at once, and in one piece of that.
+//  - Load(): issues the loads of the next step, and keeps old weights past the end.
+//  - Unpack(piece, one_scale): readies a piece of the loaded step.
+//  - Get(piece, block, tile): the lane's part of one block of one tile of 16 outputs.
+//  - OutputOf(tile, g, lower): the warp's output behind a row of a tile.
 #pragma once
 
 #include "cuda/kernels/formats.h"
@@ -19,7 +19,6 @@ namespace jax_gemv::cuda {
 struct Fragment {
   uint32_t pairs[2][4];  // An octet of the upper row, and one of the lower.
   float scales[2];
-  float offsets[2];
 };
 
 // Where a warp's weights lie in its block's slice.
@@ -47,10 +46,14 @@ class AlongRows {
       : stride_(course.stride),
         scale_type_(job.problem.scale_type),
         blocks_per_group_(job.blocks_per_group),
-        block_(static_cast<int>(slice.body[course.first] / kBlock) + LaneT() % kBlocksPerLoad) {
+        block_(static_cast<int>(slice.body[course.first] / kBlock)),
+        last_block_(slice.body.count > 0
+                        ? static_cast<int>(slice.body[slice.body.count - 1] / kBlock)
+                        : -1),
+        to_offsets_(reinterpret_cast<intptr_t>(job.problem.offsets) -
+                    reinterpret_cast<intptr_t>(job.problem.scales)) {
     const Problem& p = job.problem;
-    // Lane t loads from block t of the load, as far as there are blocks: `Unpack` counts on it.
-    const int chunk = LaneT() % kBlocksPerLoad * kWordsPerOctet + LaneT() / kBlocksPerLoad;
+    const int chunk = OwnChunk();
     left_ = slice.body.count - course.first - chunk * kPerChunk<kFormat>;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
@@ -58,9 +61,8 @@ class AlongRows {
       const int row = Min(course.output + OutputOf(0, LaneG(), lower), slice.outputs.count - 1);
       rows_[lower] = slice.chunks + row * slice.pitch + course.first / kPerChunk<kFormat> + chunk;
       if constexpr (IsQuantized(kFormat)) {
-        const int64_t start = ScalesStart(p, tile, slice.outputs[row]);
-        scale_rows_[lower] = scale_type_.At(p.scales, start);
-        if constexpr (HasOffsets(kFormat)) offset_rows_[lower] = scale_type_.At(p.offsets, start);
+        scale_rows_[lower] =
+            Opaque(scale_type_.At(p.scales, ScalesStart(p, tile, slice.outputs[row])));
       }
     }
   }
@@ -73,7 +75,9 @@ class AlongRows {
         if (i * kPiece < left_) chunks_[i][lower] = LoadOnce(rows_[lower] + 4 * i);
       }
     }
-    if constexpr (IsQuantized(kFormat)) LoadScales();
+    if constexpr (IsQuantized(kFormat)) {
+      if (block_ <= last_block_) LoadScales();
+    }
 #pragma unroll
     for (const Chunk*& row : rows_) row += stride_ / kPerChunk<kFormat>;
     left_ -= stride_;
@@ -81,12 +85,18 @@ class AlongRows {
   }
 
   // A quantized chunk is half a block or a whole one, but one `mma` must stay within a block, whose
-  // sum takes one scale. So the quad transposes its octets.
-  __device__ void Unpack(int piece) {
+  // sum takes one scale. So the quad transposes its octets, unless the piece has only one scale:
+  // then `x` is staged in the order of the chunks instead.
+  __device__ void Unpack(int piece, bool one_scale) {
+    if (!one_scale) {
+#pragma unroll
+      for (Chunk& chunk : chunks_[piece]) {
+        if constexpr (kBlocksPerLoad >= 2) Trade<1>(chunk);
+        if constexpr (kBlocksPerLoad == 4) Trade<2>(chunk);
+      }
+    }
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-      if constexpr (kBlocksPerLoad >= 2) Trade<1>(chunks_[piece][lower]);
-      if constexpr (kBlocksPerLoad == 4) Trade<2>(chunks_[piece][lower]);
       if constexpr (IsQuantized(kFormat)) Widen(scales_[piece][lower]);
       if constexpr (HasOffsets(kFormat)) Widen(offsets_[piece][lower]);
     }
@@ -105,26 +115,39 @@ class AlongRows {
       if constexpr (IsQuantized(kFormat)) {
         fragment.scales[lower] = AsFloat(Shuffle(scales_[piece][lower], block, 4));
       }
-      if constexpr (HasOffsets(kFormat)) {
-        fragment.offsets[lower] = AsFloat(Shuffle(offsets_[piece][lower], block, 4));
-      }
     }
     return fragment;
   }
 
+  // The offset of the lane's own chunk of an unpacked piece.
+  __device__ float Offset(int piece, int lower) const { return AsFloat(offsets_[piece][lower]); }
+
+  // Lane t loads from block t of the piece, as far as there are blocks: `Unpack` counts on it.
+  __device__ static int OwnChunk() {
+    return LaneT() % kBlocksPerLoad * kWordsPerOctet + LaneT() / kBlocksPerLoad;
+  }
+
+  // Where an octet of `x` goes, to meet weights that `Unpack` leaves in the lane that loaded them.
+  __device__ static int UntradedPlace(unsigned octet) {
+    const unsigned chunk = octet / kBlocksPerLoad % 4;
+    const unsigned lane = chunk / kWordsPerOctet + chunk % kWordsPerOctet * kBlocksPerLoad;
+    const unsigned piece = octet / (4 * kBlocksPerLoad);
+    return static_cast<int>(4 * (piece * kBlocksPerLoad + octet % kBlocksPerLoad) + lane);
+  }
+
  private:
-  // Each lane loads the scale of its own chunk.
+  // Each lane loads the scale of its own chunk, or of the share's last.
   __device__ void LoadScales() {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const uint32_t group = blocks_per_group_.Divide(block_ + i * kBlocksPerLoad);
-      const uint32_t at = group * scale_type_.bytes();
-      if (i * kPiece >= left_) continue;
+      const int block = Min(block_ + i * kBlocksPerLoad + LaneT() % kBlocksPerLoad, last_block_);
+      const auto group = static_cast<uint32_t>(blocks_per_group_.Divide(block));
+      const uint64_t at = uint64_t{group} * static_cast<uint32_t>(scale_type_.bytes());
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
         scales_[i][lower] = scale_type_.LoadBits(scale_rows_[lower] + at);
         if constexpr (HasOffsets(kFormat)) {
-          offsets_[i][lower] = scale_type_.LoadBits(offset_rows_[lower] + at);
+          offsets_[i][lower] = scale_type_.LoadBits(scale_rows_[lower] + at + to_offsets_);
         }
       }
     }
@@ -151,11 +174,12 @@ class AlongRows {
   int stride_;
   AnyFloat scale_type_;
   Divisor blocks_per_group_;
-  int block_;  // Of the lane's next chunk, in the whole row.
-  int left_;   // Weights from that chunk to the end of the share.
+  int block_;  // The next step's first, in the whole row.
+  int last_block_;
+  intptr_t to_offsets_;  // From a scale to its offset, which saves the offsets' own addresses.
+  int left_;             // Weights from the lane's next chunk to the end of the share.
   const Chunk* rows_[2];
   const char* scale_rows_[2] = {};
-  const char* offset_rows_[2] = {};
   Chunk chunks_[kLoads][2] = {};
   uint32_t scales_[kLoads][2] = {};
   uint32_t offsets_[kLoads][2] = {};
@@ -189,7 +213,7 @@ class DownColumns {
     left_ -= stride_;
   }
 
-  __device__ void Unpack(int /*piece*/) {}
+  __device__ void Unpack(int /*piece*/, bool /*one_scale*/) {}
 
   __device__ Fragment Get(int /*piece*/, int /*block*/, int tile) const {
     Fragment fragment{};

@@ -108,7 +108,7 @@ struct Terms {
 
   __device__ void Set(int i, float value) {
     // `ToTf32` spends half its instructions on NaN, which three passes keep in the rest anyway.
-    high[i] = kPasses == 1 ? ToTf32(value) : (AsBits(value) + 0x1000) & 0xffffe000;
+    high[i] = kPasses == 1 ? ToTf32(value) : (AsBits(value) + 0x1000) & kTf32Bits;
     rest[i] = AsBits((value - AsFloat(high[i])) * kRestScale);
   }
 
@@ -179,6 +179,35 @@ __device__ void MultiplySlabs(unsigned stage, float (&sums)[kVectors / 8][4]) {
   }
 }
 
+// The sums pass through shared memory, so that a warp writes consecutive outputs.
+template <bool kTransposed, int kVectors>
+__device__ void FinishOutputs(const Job& job, const float (&sums)[kVectors / 8][4]) {
+  const auto slot = [](int v, int i) -> float& { return Shared<float>(v * (kOutputs + 4) + i); };
+  __syncthreads();
+#pragma unroll
+  for (int n = 0; n < kVectors / 8; ++n) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int v = 8 * n + 2 * LaneT() + i % 2;
+      slot(v, OutputOf<kTransposed>(i / 2)) = sums[n][i];
+    }
+  }
+  __syncthreads();
+  // Found anew, since the loop needs all the registers.
+  const Tile tile = Locate(job, Opaque(Block()), kVectors);
+  const Run share = ShareOf(job, tile, job.problem.depth);
+  const int64_t output = int64_t{tile.output} * kOutputs;
+  const int outputs = Clamp(job.problem.outputs - output, kOutputs);
+  const int i = static_cast<int>(threadIdx.x % kOutputs);
+  if (i >= outputs) return;
+#pragma unroll 1
+  for (int v = static_cast<int>(threadIdx.x / kOutputs); v < tile.vectors;
+       v += kThreads / kOutputs) {
+    Finish(job, tile, v, output + i,
+           Repair<Format::kF32>(slot(v, i), job, tile, v, output + i, share));
+  }
+}
+
 template <bool kTransposed, int kVectors, int kPasses>
 __global__ void __maxnreg__(168) TiledTf32Kernel(Job job) {
   using Matrix = MatrixSlab<kTransposed>;
@@ -212,27 +241,7 @@ __global__ void __maxnreg__(168) TiledTf32Kernel(Job job) {
     CommitCopies();
     if (slab >= 0) MultiplySlabs<kTransposed, kVectors, kPasses>(stage_of(slab), sums);
   }
-
-  // The sums pass through shared memory, so that a warp writes consecutive outputs.
-  const auto slot = [](int v, int i) -> float& { return Shared<float>(v * (kOutputs + 4) + i); };
-  __syncthreads();
-#pragma unroll
-  for (int n = 0; n < kVectors / 8; ++n) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int v = 8 * n + 2 * LaneT() + i % 2;
-      slot(v, OutputOf<kTransposed>(i / 2)) = sums[n][i];
-    }
-  }
-  __syncthreads();
-  const int i = static_cast<int>(threadIdx.x % kOutputs);
-  if (i >= outputs) return;
-#pragma unroll 1
-  for (int v = static_cast<int>(threadIdx.x / kOutputs); v < tile.vectors;
-       v += kThreads / kOutputs) {
-    Finish(job, tile, v, output + i,
-           Repair<Format::kF32>(slot(v, i), job, tile, v, output + i, share));
-  }
+  FinishOutputs<kTransposed, kVectors>(job, sums);
 }
 
 template <bool kTransposed, int kVectors>

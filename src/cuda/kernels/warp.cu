@@ -11,9 +11,11 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kLoads = 4;  // Weights in flight in each lane.
+template <Format kFormat>
+constexpr int kRegisters = kFormat == Format::kF64 ? 64 : 48;
 
 template <Format kFormat, Format kX>
-__global__ void __maxnreg__(48) WarpKernel(Job job, Divisor team) {
+__global__ void __maxnreg__(kRegisters<kFormat>) WarpKernel(Job job, Divisor team) {
   using T = Sum<kFormat>;
   const Problem& p = job.problem;
   const int lanes = team.value();
@@ -45,8 +47,9 @@ __global__ void __maxnreg__(48) WarpKernel(Job job, Divisor team) {
       }
       T step = 0;
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i)
+      for (int i = 0; i < kLoads; ++i) {
         step += ValueOf<kFormat>(weights[i]) * ValueOf<kX>(values[i]);
+      }
       sum[0] += step;
     }
   }
