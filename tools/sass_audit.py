@@ -8,14 +8,13 @@ Prints a row for each kernel instance, and exits with 1 if any has a fault. It n
 
 import argparse
 import importlib.util
-import os
-import re
-import shutil
-import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+
+from sass import Function, Instruction, count, disassemble, inner_loops, loads_in_flight
 
 from jax_gemv._formats import FORMATS
 from jax_gemv._kernels.cuda import column, mma, tiled_tf32, vectorized, warp
@@ -26,39 +25,9 @@ ARCHITECTURES = ("sm_80", "sm_89", "sm_90")
 H100_BUDGET = 10.0
 H200_BUDGET = 7.0
 
-LINE = r"/\*(\w{4,5})\*/\s+(?:@\S+ )?([\w.]+)([^;]*);.*\n\s+/\* (\w+)"
 WIDE_LOAD = r"LDG\.E\.NA\..*128\."
 ANY_LOAD = r"LDG\."
 WIDE_COPY = r"LDGSTS\..*\.128"
-
-
-@dataclass(frozen=True)
-class Instruction:
-    address: int
-    opcode: str
-    operands: str
-    control: int
-    """The upper half of its encoding, which says how it is scheduled."""
-
-    @property
-    def signals(self) -> int:
-        """The scoreboard, of six, that it holds until its result arrives, as a mask."""
-        return 1 << (self.control >> 46 & 7) & 0x3F
-
-    @property
-    def awaits(self) -> int:
-        """The scoreboards that it waits for."""
-        return self.control >> 52 & 0x3F
-
-
-@dataclass(frozen=True)
-class Function:
-    name: str
-    arguments: tuple[int, ...]
-    """Its template arguments, with enumerators as numbers."""
-    registers: int
-    local_bytes: int
-    code: list[Instruction]
 
 
 @dataclass(frozen=True)
@@ -77,6 +46,10 @@ class Intent:
     """The most instructions per byte, for an instance that is meant to be bound by memory."""
     tensor_cores: bool = False
 
+    @property
+    def kernel(self) -> str:
+        return self.label.split()[0].removesuffix(".T")
+
 
 def intent_of(name: str, arguments: Sequence[int]) -> Intent:
     formats = list(FORMATS.values())
@@ -84,7 +57,7 @@ def intent_of(name: str, arguments: Sequence[int]) -> Intent:
         case "WarpKernel", [a, x]:
             label = f"warp {formats[a].name}, {formats[x].name} x"
             size = warp.LOADS * formats[a].bits // 8
-            return Intent(label, warp.REGISTERS, ANY_LOAD, 2 * warp.LOADS, size)
+            return Intent(label, warp.registers(formats[a]), ANY_LOAD, 2 * warp.LOADS, size)
         case "VectorizedKernel", [a, x, vectors]:
             label = f"vectorized {formats[a].name}, {vectors} {formats[x].name} x"
             loads = vectorized.loads(formats[a], vectors)
@@ -98,7 +71,7 @@ def intent_of(name: str, arguments: Sequence[int]) -> Intent:
         case "MmaKernel", [a, operand, transposed, tiles]:
             label = f"mma {formats[a].name}{'.T' * transposed} as {formats[operand].name}"
             loads = mma.loads(formats[a])
-            registers = mma.registers(formats[a], tiles)
+            registers = mma.registers(formats[a], tiles, bool(transposed))
             budget = H200_BUDGET if tiles == 1 else H100_BUDGET
             label += f", {8 * tiles} columns"
             return Intent(label, registers, WIDE_LOAD, loads, 16 * loads, budget, True)
@@ -112,14 +85,6 @@ def intent_of(name: str, arguments: Sequence[int]) -> Intent:
     raise ValueError(f"{name}{list(arguments)} is unknown: describe it in `intent_of`.")
 
 
-def find_tool(name: str) -> str:
-    spec = importlib.util.find_spec("nvidia")
-    folders = [f"{folder}/cu13/bin" for folder in spec and spec.submodule_search_locations or []]
-    if found := shutil.which(name, path=os.pathsep.join([*folders, os.environ["PATH"]])):
-        return found
-    raise FileNotFoundError(f"{name} was not found: pip install nvidia-cuda-{name}")
-
-
 def find_module() -> Path:
     spec = importlib.util.find_spec("jax_gemv._cuda")
     if spec is None or spec.origin is None:
@@ -127,60 +92,14 @@ def find_module() -> Path:
     return Path(spec.origin)
 
 
-def disassemble(module: Path, architecture: str) -> list[Function]:
-    command = [find_tool("cuobjdump"), "-arch", architecture, "-res-usage", "-sass", str(module)]
-    environment = {**os.environ, "NVDISASM_PATH": str(Path(find_tool("nvdisasm")).parent)}
-    text = subprocess.run(command, env=environment, check=True, capture_output=True).stdout.decode()
-    usage = re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", text)
-    listings = dict(part.split("\n", 1) for part in text.split("Function : ")[1:])
-    functions = []
-    for symbol, registers, stack, local in usage:
-        name, arguments = re.findall(r"\d([A-Z][A-Za-z0-9]*Kernel)I(\w+?)EvN", symbol)[0]
-        numbers = tuple(map(int, re.findall(r"L(?:NS_\d+[A-Za-z]+E|S\w?_|[bi])(\d+)E", arguments)))
-        lines = re.findall(LINE, listings[symbol])
-        code = [Instruction(int(at, 16), op, rest, int(high, 16)) for at, op, rest, high in lines]
-        functions.append(Function(name, numbers, int(registers), int(stack) + int(local), code))
-    return functions
-
-
-def count(code: Sequence[Instruction], opcode: str) -> int:
-    return sum(re.match(opcode, each.opcode) is not None for each in code)
-
-
-def inner_loops(code: Sequence[Instruction], intent: Intent) -> list[list[Instruction]]:
-    """The innermost loops that hold a round's loads."""
-    spans = []
-    for branch in code:
-        if branch.opcode.startswith("BRA"):
-            start = int(branch.operands.split()[-1], 16)
-            body = [each for each in code if start <= each.address <= branch.address]
-            if count(body, intent.load) >= intent.in_flight:
-                spans.append((start, branch.address, body))
-    return [
-        body
-        for start, end, body in spans
-        if not any(start <= s and e <= end and (s, e) != (start, end) for s, e, _ in spans)
-    ]
-
-
-def loads_in_flight(loop: Sequence[Instruction], opcode: str) -> int:
-    """The most of these loads that are issued before an instruction waits for any load."""
-    pending = issued = most = 0
-    for each in (*loop, *loop):  # A round's loads may be the last thing that the round before does.
-        if each.awaits & pending or each.opcode.startswith("BAR"):
-            pending = issued = 0
-        if each.opcode.startswith("LDG"):
-            pending |= each.signals
-            issued += bool(re.match(opcode, each.opcode))
-            most = max(most, issued)
-    return most
-
-
 @dataclass(frozen=True)
 class Report:
     intent: Intent
     function: Function
-    loops: list[list[Instruction]]
+
+    @cached_property
+    def loops(self) -> list[list[Instruction]]:
+        return inner_loops(self.function.code, self.intent.load, self.intent.in_flight)
 
     @property
     def in_flight(self) -> int:
@@ -217,11 +136,8 @@ HEADING = f"{'instance':46} regs in flight HMMA  {'instr/byte':14} verdict"
 
 
 def audit(module: Path, architecture: str) -> list[Report]:
-    reports = []
-    for function in disassemble(module, architecture):
-        intent = intent_of(function.name, function.arguments)
-        reports.append(Report(intent, function, inner_loops(function.code, intent)))
-    return sorted(reports, key=lambda report: (report.function.name, report.function.arguments))
+    functions = sorted(disassemble(module, architecture), key=lambda f: (f.name, f.arguments))
+    return [Report(intent_of(each.name, each.arguments), each) for each in functions]
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -233,11 +149,11 @@ def main(arguments: Sequence[str]) -> int:
     for architecture in options.arch or ARCHITECTURES:
         try:
             reports = audit(options.module or find_module(), architecture)
-        except (FileNotFoundError, subprocess.CalledProcessError) as error:
+        except (FileNotFoundError, ValueError) as error:
             parser.error(str(error))
         rows = [report.row() for report in reports] or ["There is no machine code for it."]
         print(architecture, HEADING, *rows, sep="\n", end="\n\n")
-        failed |= not reports or any(any(report.faults()) for report in reports)
+        failed |= not reports or any(list(report.faults()) for report in reports)
     return int(failed)
 
 

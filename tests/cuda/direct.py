@@ -16,6 +16,8 @@ TYPES = [(a.name, x.name) for a, x in oracle.DTYPE_PAIRS] + [
     (format, x) for format in QUANTIZED for x in ("float32", "bfloat16", "float16")
 ]
 """Each format with each type of `x` that kernels take."""
+INSTANCES = {"warp": 6, "vectorized": 14, "column": 15, "mma": 33, "tiled_tf32": 12, "combine": 2}
+"""The module holds these many instances of each kernel, and the tests run as many."""
 
 
 def problem_of(format, outputs, depth, x_dtype=None, gap=0, **fields):
