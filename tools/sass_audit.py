@@ -78,8 +78,8 @@ def intent_of(name: str, arguments: Sequence[int]) -> Intent:
         case "TiledTf32Kernel", [transposed, vectors, passes]:
             label = f"tiled_tf32{'.T' * transposed} {passes}x, {vectors} x"
             size = 4 * tiled_tf32.OUTPUTS * tiled_tf32.DEPTH // tiled_tf32.THREADS
-            budget = H100_BUDGET if vectors <= 32 else None
-            return Intent(label, tiled_tf32.REGISTERS, WIDE_COPY, size // 16, size, budget, True)
+            limit = H100_BUDGET if vectors <= 32 else None  # With 64, arithmetic is the bound.
+            return Intent(label, tiled_tf32.REGISTERS, WIDE_COPY, size // 16, size, limit, True)
         case "CombineKernel", [a]:
             return Intent(f"combine {formats[a].name}", 64, ANY_LOAD, 8, formats[a].bits)
     raise ValueError(f"{name}{list(arguments)} is unknown: describe it in `intent_of`.")

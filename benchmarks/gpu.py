@@ -1,0 +1,202 @@
+"""The CUDA kernels beside XLA, cuBLAS and a copy, and against their goals. It writes gpu.json.
+
+    python benchmarks/gpu.py [goals] [sweep]
+
+`goals` times the products that the goals name. `sweep` times all, and every candidate plan of each.
+"""
+
+import argparse
+import dataclasses
+import functools
+import importlib.util
+import json
+import math
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from gpu_cases import EIGHT_VECTORS, GOAL_CASES, QUANTIZED_GOALS, GpuCase, sweep
+from gpu_summary import BASELINE, COPY, OURS, PEERS, Result, tables
+
+import jax_gemv
+from jax_gemv import _context, _native
+from jax_gemv._device import Gpu
+from jax_gemv._formats import FORMATS
+from jax_gemv._heuristic import candidates
+from jax_gemv._timing import Contender, cold_copies, compiled, race
+from jax_gemv._tuning import pinned
+
+ROUNDS = 5
+PASS_BYTES = 8e9
+"""XLA's loop may wait for the host after each pass, so a pass should take milliseconds."""
+MOST_REPEATS = 64
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+
+
+def _rehearsing() -> bool:
+    return _context.emulated.value is not None
+
+
+def _matrices(a: Any) -> list[Any]:
+    if _rehearsing():
+        return [a]
+    copies = cold_copies(a)
+    return copies * math.ceil(min(PASS_BYTES / a.nbytes, MOST_REPEATS) / len(copies))
+
+
+@functools.cache
+def device_copy() -> Contender:
+    """Its time is seconds for each byte read or written. A launch is far longer than a dispatch."""
+    step = jax.jit(jnp.invert, donate_argnums=0)
+    words = jax.random.bits(jax.random.key(0), (1 << (16 if _rehearsing() else 28),), jnp.uint32)
+
+    def run(passes: int) -> None:
+        nonlocal words
+        for _ in range(passes):
+            words = step(words)
+        words.block_until_ready()
+
+    return Contender(run, 2 * words.nbytes)
+
+
+def _replayed(product: Callable[[Any], Any], matrices: Sequence[Any]) -> Contender:
+    """PyTorch's products as one CUDA graph, which takes its dispatch out of the time."""
+    import torch
+
+    def one_pass() -> None:
+        for matrix in matrices:
+            product(matrix)
+
+    result = product(matrices[0]).double().cpu().numpy()
+    replay = one_pass
+    if not _rehearsing():
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # XLA has threads too.
+            one_pass()
+        replay = graph.replay
+
+    def run(passes: int) -> None:
+        for _ in range(passes):
+            replay()
+        if not _rehearsing():
+            torch.cuda.synchronize()
+
+    return Contender(run, len(matrices), result)
+
+
+def cublas(case: GpuCase, copies: list[Any], x: jax.Array) -> dict[str, Contender]:
+    if not HAS_TORCH or FORMATS[case.format].quantized:
+        return {}
+    import torch
+
+    matrices = [torch.from_dlpack(copy) for copy in jax.block_until_ready(copies)]
+    matrices = [matrix if case.transposed else matrix.T for matrix in matrices]
+    vectors = torch.from_dlpack(x)
+    forms = {"cuBLAS x @ a": lambda a: vectors @ a}
+    if case.vectors == 1:
+        forms["cuBLAS mv"] = lambda a: torch.mv(a.T, vectors)
+    return {name: _replayed(form, matrices) for name, form in forms.items()}
+
+
+def _baseline(case: GpuCase) -> Contender:
+    plain = dataclasses.replace(case, format="bfloat16", vectors=1)
+    a, x = plain.operands()
+    return compiled(plain.ours, _matrices(a), x)
+
+
+def measure(nominal: GpuCase, device: Gpu, every_plan: bool, failures: list[str]) -> Result:
+    """One race. A peer or plan that fails, or gives a wrong result, is noted and left out."""
+    case = nominal.shrunk() if _rehearsing() else nominal
+    a, x = case.operands()
+    copies = _matrices(a)
+    problem = jax_gemv.explain(case.ours, a, x)[0]._problem
+    assert problem is not None
+    ranked = candidates(problem, device)
+    forms = {OURS: case.ours, **case.plain_forms()}
+    contenders = {name: compiled(form, copies, x) for name, form in forms.items()}
+    try:
+        contenders |= cublas(case, copies, x)
+    except Exception as error:  # Whatever PyTorch raises, the other timings are worth having.
+        failures.append(f"{nominal}: cuBLAS failed: {error!r}")
+    plans = [each for each in ranked if every_plan and each.kernel != "xla"]
+    for plan in plans:
+        with pinned(device, {problem: plan}):
+            contenders[str(plan)] = compiled(case.ours, copies, x)
+
+    for name in case.wrong(contenders, a, x):
+        failures.append(f"{nominal}: the result of {name} is wrong")
+        del contenders[name]
+    if OURS not in contenders or not any(name.startswith(PEERS) for name in contenders):
+        raise ArithmeticError("there is nothing right to compare")
+    if nominal in (*EIGHT_VECTORS, *QUANTIZED_GOALS):
+        contenders[BASELINE] = _baseline(case)
+    timings = race({COPY: device_copy(), **contenders}, ROUNDS)
+    estimates = {str(plan): plan.launch.seconds for plan in plans}
+    return Result(nominal, str(ranked[0]), a.nbytes, timings, estimates)
+
+
+def run(tasks: Sequence[tuple[str, GpuCase]], device: Gpu, seconds: float, output: Path) -> int:
+    started = time.monotonic()
+    results: list[Result] = []
+    failures: list[str] = []
+    about = {
+        "device": dataclasses.asdict(device),
+        "jax": jax.__version__,
+        "real": not _rehearsing(),
+    }
+    output.mkdir(parents=True, exist_ok=True)
+    for done, (part, case) in enumerate(tasks):
+        if done and time.monotonic() - started > seconds:
+            break
+        print(f"{time.monotonic() - started:4.0f} s  {part}: {case}", file=sys.stderr, flush=True)
+        try:
+            with case.precision():
+                results.append(measure(case, device, part == "sweep", failures))
+        except Exception as error:  # One case's failure must not cost the others.
+            traceback.print_exc()
+            failures.append(f"{case}: {error!r}")
+        document = {**about, "results": results, "failures": failures}
+        (output / "gpu.json").write_text(json.dumps(document, default=dataclasses.asdict))
+
+        lines = [
+            f"{len(results)} of {len(tasks)} products on {device.name}, JAX {jax.__version__}."
+        ]
+        lines += ["PyTorch is not installed, so cuBLAS is left out."] * (not HAS_TORCH)
+        lines += ["A rehearsal in the emulator: no figure says anything of a GPU."] * _rehearsing()
+        summary = "\n\n".join([*lines, tables(results), *(f"FAILED {each}" for each in failures)])
+        (output / "gpu.txt").write_text(summary + "\n")
+    print(summary)
+    return int(bool(failures))
+
+
+def main(arguments: Sequence[str]) -> int:
+    parts = {"goals": GOAL_CASES, "sweep": sweep()}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; both by default")
+    parser.add_argument("--match", default="", help="only the cases whose names contain this")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no case after this")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument("--rehearse", action="store_true", help="run small cases in the emulator")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(parts)}")
+    tasks = [(part, case) for part in options.parts or parts for case in parts[part]]
+    tasks = [(part, case) for part, case in tasks if options.match in str(case)]
+    if not tasks:
+        parser.error(f"no case matches {options.match!r}; one is named {str(GOAL_CASES[0])!r}")
+
+    home = jax.devices("cpu")[0] if options.rehearse else jax.devices()[0]
+    with jax.default_device(home), _context.emulated("h100" if options.rehearse else None):
+        device = _native.device_of("cpu") if options.rehearse else _native.default_device()
+        if not isinstance(device, Gpu):
+            parser.error(f"no CUDA kernel runs on {device.name}. Without a GPU, pass --rehearse.")
+        return run(tasks, device, options.seconds, options.output)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
