@@ -1,4 +1,4 @@
-"""Unmodified bf16 Flax NNX and Equinox MLPs, with and without `accelerate`.
+"""Unmodified MLPs on one vector, with and without `accelerate`.
 
 python benchmarks/accelerate.py
 """
@@ -40,11 +40,19 @@ def equinox_mlp() -> tuple[Apply, Any]:
 
 
 def scanned_mlp() -> tuple[Apply, Any]:
+    """The worst case for a weight gradient: many layers, in a type that XLA is good at."""
+
     def apply(stack: jax.Array, x: jax.Array) -> jax.Array:
         return jax.lax.scan(lambda x, w: (jnp.tanh(w @ x), None), x, stack)[0]
 
-    stack = jax.random.normal(jax.random.key(0), (LAYERS, WIDTH, WIDTH), jnp.bfloat16)
-    return apply, stack / WIDTH**0.5
+    return apply, jax.random.normal(jax.random.key(0), (32, 1024, 1024)) / 1024**0.5
+
+
+MODELS = {
+    f"Flax NNX, {LAYERS} bf16 layers of {WIDTH}": flax_mlp,
+    f"Equinox, {LAYERS} bf16 layers of {WIDTH}": equinox_mlp,
+    "scan, 32 f32 layers of 1024": scanned_mlp,
+}
 
 
 def weight_gradient(apply: Apply) -> Apply:
@@ -60,7 +68,8 @@ def check(ours: Any, theirs: Any) -> None:
 
 
 def compare(plain: Apply, fast: Apply, weights: Any) -> list[str]:
-    x = jax.random.normal(jax.random.key(1), (WIDTH,), jnp.bfloat16)
+    like = jax.tree.leaves(weights)[0]
+    x = jax.random.normal(jax.random.key(1), like.shape[-1:], like.dtype)
     copies = cold_copies(weights)
     contenders = {"plain": compiled(plain, copies, x), "fast": compiled(fast, copies, x)}
     check(contenders["fast"].result, contenders["plain"].result)
@@ -69,16 +78,15 @@ def compare(plain: Apply, fast: Apply, weights: Any) -> list[str]:
     assert memory is not None
     return [
         *(f"{timing.seconds * 1e3:.1f} ms" for timing in timings.values()),
-        f"{timings['fast'].speedup_over(timings['plain']):.1f}x",
+        f"{timings['fast'].speedup_over(timings['plain']):.2f}x",
         f"{memory.temp_size_in_bytes / 1e6:.2f} MB",
     ]
 
 
 def main() -> None:
-    print(f"{LAYERS} bf16 layers of {WIDTH}x{WIDTH}, one vector, on {jax.devices()[0].device_kind}")
     rows = []
-    for name, make in [("Flax NNX", flax_mlp), ("Equinox", equinox_mlp), ("scan", scanned_mlp)]:
-        print(f"Timing {name}", flush=True)
+    for name, make in MODELS.items():
+        print(f"Timing {name} on {jax.devices()[0].device_kind}", flush=True)
         plain, weights = make()
         fast = jax_gemv.accelerate(plain)
         gradients = weight_gradient(plain), weight_gradient(fast)
