@@ -48,7 +48,8 @@ def write(path: str | os.PathLike[str], entries: Iterable[Entry]) -> None:
 def read(path: str | os.PathLike[str]) -> list[Entry]:
     try:
         document = json.loads(Path(path).read_bytes())
-        _require(isinstance(document, dict) and document.get("kind") == _KIND, "it is not one")
+        kind = _field(document, "kind", str)
+        _require(kind == _KIND, f"its 'kind' is {kind!r}, not {_KIND!r}")
         version = _field(document, "version", int)
         if version <= VERSION:
             _require(version >= 1, f"there is no version {version}")

@@ -125,7 +125,7 @@ def test_an_entry_that_does_not_fit_is_skipped_with_a_warning(cpu, path, documen
     [
         ('"version": 1', '"version": 2', "format version 2, which is newer"),
         ('"version": 1', '"version": "1"', "'version' must be of type int"),
-        ("jax-gemv tuning", "other", "it is not one"),
+        ("jax-gemv tuning", "other", "its 'kind' is 'other'"),
         ('"entries"', '"items"', "'entries' is missing"),
         ('"depth": 1024', '"depth": 0', "'depth' is out of range: 0"),
         ('"depth": 1024', '"depth": 1e999', "'depth' must be of type int"),
