@@ -54,7 +54,7 @@ def write_gguf(path: Path, config: decode.Config, weights: decode.Weights, forma
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("no_vocab")
     writer.add_vocab_size(vocabulary)
-    writer.add_context_length(256)
+    writer.add_context_length(512)
     writer.add_embedding_length(width)
     writer.add_block_count(config.layers)
     writer.add_feed_forward_length(first["up_proj"].shape[0])
@@ -85,7 +85,6 @@ def write_gguf(path: Path, config: decode.Config, weights: decode.Weights, forma
 def in_llama_cpp(path: Path, vocabulary: int) -> Decoder:
     import llama_cpp as lc
 
-    lc.set_verbose(False)
     model = lc.llama_model_load_from_file(bytes(path), lc.llama_model_default_params())
     options = lc.llama_context_default_params()
     options.n_threads = options.n_threads_batch = peers.THREADS

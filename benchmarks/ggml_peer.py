@@ -24,6 +24,10 @@ class _InitParams(ctypes.Structure):
 _LIBRARY = ctypes.CDLL(str(next(Path(llama_cpp.__file__).parent.glob("lib/libggml-cpu.*"))))
 
 
+_SILENT = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
+_LIBRARY.ggml_log_set(_SILENT, None)
+
+
 def _call(name: str, *arguments: Any) -> Any:
     """Calls `ggml_<name>`. Its result comes back as a pointer, whatever its type."""
     function = _LIBRARY[f"ggml_{name}"]

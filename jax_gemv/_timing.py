@@ -35,7 +35,7 @@ SAMPLE_SECONDS = 0.02
 """The least time for one sample: hundreds of times a dispatch from Python."""
 PASS_SECONDS = 0.1
 """A product too slow for memory to matter runs on only as many copies as fit in this time."""
-_NO_HOISTING = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
+_NO_HOISTING: dict[str, Any] = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 """Otherwise XLA widens or dequantizes each matrix once, before the timed loop."""
 
 
@@ -101,7 +101,7 @@ def _cpu_target(name: str) -> str:
 
 
 def _cpu_pass(product: Callable[[Any, jax.Array], Any], copies: list[Any], carry: Any) -> Any:
-    """XLA's CPU runtime ignores barriers and overlaps independent work, but can't see into a call."""
+    """XLA on a CPU ignores barriers and overlaps independent work, but can't see into a call."""
     x, _ = carry
     like = jax.ShapeDtypeStruct(x.shape, x.dtype)
     after = jax.ffi.ffi_call(_cpu_target("after"), like, input_output_aliases={0: 0})

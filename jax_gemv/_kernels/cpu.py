@@ -1,4 +1,4 @@
-"""The CPU's kernels: what each serves, how to cut a product into blocks, and what that costs."""
+"""The CPU's kernels: what each serves, and how to cut a product into blocks."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ from .._device import Cpu
 from .._formats import BLOCK
 from .._problem import Problem
 from .base import XLA_DOT, XLA_MULTIPLY_SUM, Kernel, Launch
+from .cpu_cost import kernel_seconds, kernel_work, xla_seconds
 
 # The limits that src/cpu/block.h and product.cc check.
 MAX_VECTORS = 16
@@ -27,6 +28,8 @@ FEW_ROWS = 1024
 AXPY_SLICES = 16
 PARTIAL_SUMS_SHARE = 0.02
 """Derived: the most that slices' partial sums may add to the bytes of the matrix."""
+SECOND_CHOICE = 1.1
+"""Ranks a launch behind the usual one, so that only `autotune` picks it."""
 
 
 def _ceil_div(n: int, step: int) -> int:
@@ -36,10 +39,6 @@ def _ceil_div(n: int, step: int) -> int:
 def _split(size: int, parts: int, multiple: int = 1) -> int:
     """The length of about equal parts."""
     return _ceil_div(_ceil_div(size, parts), multiple) * multiple
-
-
-def _work_seconds(p: Problem, cpu: Cpu) -> float:
-    return max(p.matrix_bytes / 14e9, p.weights * (p.vectors / 30e9 + 1 / 40e9))
 
 
 def _depth(p: Problem, vectors: int) -> int:
@@ -55,29 +54,40 @@ def _depth(p: Problem, vectors: int) -> int:
     return _split(p.depth, 1 << max(slices, 1).bit_length() - 1)
 
 
-def _launches(p: Problem, cpu: Cpu) -> Iterator[Launch]:
-    vectors = _split(p.vectors, _ceil_div(p.vectors, MAX_VECTORS))
+def _params(p: Problem, threads: int, most_vectors: int, finer: int = 1) -> dict[str, int]:
+    vectors = _split(p.vectors, _ceil_div(p.vectors, most_vectors))
     depth = _depth(p, vectors)
-    work = _work_seconds(p, cpu)
-    threads = max(1, min(cpu.threads, int(work / THREAD_SECONDS)))
     others = p.batch * _ceil_div(p.vectors, vectors) * _ceil_div(p.depth, depth)
-    per_thread = max(1, min(BLOCKS_PER_THREAD, int(work / threads / BLOCK_SECONDS)))
-    multiple = BLOCK if p.transposed else TILE_ROWS
+    per_thread = max(1, min(BLOCKS_PER_THREAD, int(kernel_work(p) / threads / BLOCK_SECONDS)))
     wanted = threads * (1 if p.transposed or threads == 1 else per_thread)
+    multiple = BLOCK if p.transposed else TILE_ROWS
     widest = MAX_SUMS // vectors // multiple * multiple
     parts = max(_ceil_div(wanted, others), _ceil_div(p.outputs, widest))
-    params = {
-        "threads": threads,
-        "vectors": vectors,
-        "outputs": _split(p.outputs, parts, multiple),
-        "depth": depth,
-    }
-    yield Launch(params, 1e-6 + work / threads, "reads the matrix once")
+    outputs = _split(p.outputs, parts * finer, multiple)
+    return {"threads": threads, "vectors": vectors, "outputs": outputs, "depth": depth}
+
+
+def _launches(p: Problem, cpu: Cpu) -> Iterator[Launch]:
+    """The usual launch, then those that may beat it on another processor."""
+    work, seconds = kernel_work(p), kernel_seconds(p)
+    threads = max(1, min(cpu.threads, int(work / THREAD_SECONDS)))
+    usual = _params(p, threads, MAX_VECTORS)
+    yield Launch(usual, seconds, f"reads the matrix once for every {MAX_VECTORS} vectors")
+    others = {"one thread": _params(p, 1, MAX_VECTORS)} if work < BLOCK_SECONDS else {}
+    if work > BLOCK_SECONDS:
+        others["smaller blocks"] = _params(p, threads, MAX_VECTORS, finer=4)
+        others["fewer vectors at a time"] = _params(p, threads, MAX_VECTORS // 4)
+    for note, params in others.items():
+        if params != usual:
+            yield Launch(params, seconds * SECOND_CHOICE, note)
 
 
 def _xla_launches(p: Problem, cpu: Cpu) -> Iterator[Launch]:
-    yield Launch(XLA_DOT, p.weights * p.vectors * 1e-9, "a dot")
-    yield Launch(XLA_MULTIPLY_SUM, p.weights * p.vectors * 1e-9, "a multiply and a sum")
+    seconds = xla_seconds(p)
+    yield Launch(XLA_DOT, seconds, "a dot, best for small matrices and for many vectors")
+    # Never the first choice: XLA fuses a chain of these, and then computes each link many times.
+    if p.vectors <= MAX_VECTORS:
+        yield Launch(XLA_MULTIPLY_SUM, seconds * SECOND_CHOICE, "a multiply and a sum")
 
 
 def _dot_refusal(p: Problem, cpu: Cpu) -> str | None:
