@@ -19,7 +19,16 @@ REQUIRES := import tomllib; \
 
 export CUDA_PLUGIN_DIR := $(abspath $(VENV))/cuda-plugin
 
-.PHONY: run test test-slow test-versions test-packages fuzz lint format notebooks bench peers clean
+# Builds tests/cpu/check into build/check-$(1), with the options $(2).
+check = export PATH="$(abspath $(BUILD))/env/bin:$$PATH" && \
+  cmake -S tests/cpu/check -B build/check-$(1) -G Ninja -DCMAKE_BUILD_TYPE=Release $(2) && \
+  cmake --build build/check-$(1)
+ASAN := -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all'
+ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
+
+.PHONY: run test test-slow test-versions test-packages test-arm test-avx512 sanitize fuzz
+.PHONY: lint format notebooks bench peers clean
 
 # A newcomer's compiler may warn of things that ours doesn't.
 run: WERROR = OFF
@@ -39,6 +48,21 @@ test-versions:
 
 test-packages:
 	$(NEWER_PYTHON) tools/check_packages.py $(ARGS)
+
+test-arm: $(BUILD)/.tools
+	$(call check,arm,$(ARM))
+	qemu-aarch64 build/check-arm/check 300
+
+test-avx512: $(BUILD)/.tools
+	$(call check,avx512,-DSIMULATE_AVX512=ON)
+	build/check-avx512/check 1000 simulated-avx512
+
+# ThreadSanitizer can't start under the widest address randomization, hence setarch.
+sanitize: $(BUILD)/.tools
+	$(call check,asan,$(ASAN))
+	build/check-asan/check 500
+	$(call check,tsan,-DCMAKE_CXX_FLAGS=-fsanitize=thread)
+	setarch -R build/check-tsan/check 200
 
 fuzz: $(VENV)/.test
 	$(BIN)/python tools/fuzz.py $(ARGS)
