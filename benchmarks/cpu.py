@@ -50,7 +50,7 @@ SWEEP_CASES = [
     for transposed in LAYOUTS
     for shape in [(3, 3), (16, 16), (64, 64), (256, 256), (1024, 1024), (4096, 8), (8, 4096)]
     for vectors in (1, 4, 32, 1024)
-]
+] + [Case("float32", vectors=16, transposed=transposed) for transposed in LAYOUTS]
 
 limit = functools.cache(memory_limit)
 
@@ -146,11 +146,11 @@ def against_tuned(case: Case) -> Result:
 
 
 def decoding(format: str) -> Result:
-    timings = decoder.measure(format, ROUNDS)
+    timings = decoder.measure(format)
     goals = [
-        Goal(f"speed against {name}", timings[OURS].speedup_over(timings[name]), least)
-        for name, least in ((PLAIN, 2), ("llama.cpp", 1))
-        if name in timings
+        Goal(f"speed against {peer}", timings[OURS].speedup_over(_fastest(timings, forms)), least)
+        for peer, least in ((PLAIN, 2), ("llama.cpp", 1))
+        if (forms := [name for name in timings if name.startswith(peer)])
     ]
     return Result({name: timing.seconds for name, timing in timings.items()}, goals)
 
@@ -160,7 +160,11 @@ PARTS: dict[str, tuple[Callable[[Any], Result], list[Any]]] = {
     "ratios": (
         against_our_own,
         [
-            *(Case(format, vectors=4) for format in ("float32", "bfloat16")),
+            *(
+                Case(format, vectors=4, transposed=transposed)
+                for transposed in LAYOUTS
+                for format in ("float32", "bfloat16")
+            ),
             Case("int8"),
             Case("int4"),
             *ODD_CASES,

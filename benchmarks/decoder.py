@@ -1,5 +1,6 @@
 """Times examples/decode.py's model: on our kernels, in plain JAX, and in llama.cpp."""
 
+import ctypes
 import functools
 import sys
 import tempfile
@@ -22,6 +23,7 @@ import decode
 PROMPT = [504, 3575, 282, 4649, 314]
 """The capital of France is"""
 TOKENS = 24
+ROUNDS = 7
 FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 TENSOR_NAMES = {
     "input_layernorm": "attn_norm",
@@ -83,8 +85,10 @@ def write_gguf(path: Path, config: decode.Config, weights: decode.Weights, forma
 
 
 def in_llama_cpp(path: Path, vocabulary: int) -> Decoder:
+    import ggml_peer
     import llama_cpp as lc
 
+    lc.llama_log_set(ctypes.cast(ggml_peer.SILENT, lc.llama_log_callback), None)
     model = lc.llama_model_load_from_file(bytes(path), lc.llama_model_default_params())
     options = lc.llama_context_default_params()
     options.n_threads = options.n_threads_batch = peers.THREADS
@@ -101,12 +105,13 @@ def in_llama_cpp(path: Path, vocabulary: int) -> Decoder:
     return lambda: decode.decode(step, {}, None, PROMPT, TOKENS)
 
 
-def measure(format: str, rounds: int) -> dict[str, Timing]:
+def measure(format: str) -> dict[str, Timing]:
     """Each decoder's seconds per token."""
     config, weights = decode.load(decode.find(decode.MODEL), format)
     decoders = {OURS: in_jax(config, jax_gemv.matvec, weights)}
-    if format == "bf16":  # On quantized weights, and with `jnp.matmul`, it is several times slower.
-        decoders["plain JAX"] = in_jax(config, decode.PLAIN_JAX["multiply and sum"], weights)
+    if format == "bf16":  # On quantized weights it is several times slower.
+        for name, form in decode.PLAIN_JAX.items():
+            decoders[f"plain JAX {name}"] = in_jax(config, form, weights)
     if "ggml" in peers.INSTALLED:
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "model.gguf")
@@ -118,7 +123,7 @@ def measure(format: str, rounds: int) -> dict[str, Timing]:
     if any(start != starts[OURS] for start in starts.values()):
         raise ArithmeticError(f"the {format} decoders disagree on the first tokens: {starts}")
     samples: dict[str, list[float]] = {name: [] for name in decoders}
-    for _ in range(rounds):
+    for _ in range(ROUNDS):
         for name, decoder in decoders.items():
             time.sleep(peers.pause(decoders))
             samples[name].append(1 / decoder()[1])

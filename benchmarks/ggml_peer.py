@@ -24,8 +24,8 @@ class _InitParams(ctypes.Structure):
 _LIBRARY = ctypes.CDLL(str(next(Path(llama_cpp.__file__).parent.glob("lib/libggml-cpu.*"))))
 
 
-_SILENT = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
-_LIBRARY.ggml_log_set(_SILENT, None)
+SILENT = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
+_LIBRARY.ggml_log_set(SILENT, None)
 
 
 def _call(name: str, *arguments: Any) -> Any:

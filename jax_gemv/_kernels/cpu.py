@@ -14,18 +14,19 @@ MAX_SUMS = 32768
 MAX_SLICES = 256
 
 BLOCK_SECONDS = 25e-6
-"""Measured: a block this long loses about 3% to starting its streams from memory."""
+"""Measured: a shorter block loses over 1% to starting its streams from memory."""
 BLOCKS_PER_THREAD = 16
 """Derived: with this many, a thread that falls behind delays the end by a few percent."""
 THREAD_SECONDS = 2e-6
-"""Measured: the least work that repays handing it to another thread."""
+"""Derived: the least work for a thread, at over twice the measured cost of handing it over."""
 TILE_ROWS = 12
 """Derived: every tile's height divides it."""
 SLICE_DEPTH = 16384
-"""Measured: the part of a long row whose x stays in the second-level cache."""
+"""Derived: the part of a long row whose x stays in the second-level cache."""
 FEW_ROWS = 1024
 """Derived: fewer are too few to share among many threads, so long ones are cut too."""
 AXPY_SLICES = 16
+"""Derived: blocks for that many threads, each of which reads whole rows."""
 PARTIAL_SUMS_SHARE = 0.02
 """Derived: the most that slices' partial sums may add to the bytes of the matrix."""
 SECOND_CHOICE = 1.1

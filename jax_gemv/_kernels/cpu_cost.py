@@ -11,7 +11,7 @@ THREADS = 2
 BYTES_PER_SECOND = 36e9
 """What one thread reads from the last cache."""
 SECOND_LEVEL_BYTES = 512 << 10
-COLD_BYTES = 8 << 20
+LAST_LEVEL_BYTES = 32 << 20
 
 CALL_SECONDS = 0.7e-6
 HANDOFF_SECONDS = 0.8e-6
@@ -21,7 +21,7 @@ VECTOR_SECONDS = 0.04e-6
 """For each vector of a block."""
 
 # These pairs are (along the rows, down the columns).
-TILE_ROWS = (4, 8)
+TILE_ROWS = (4, 6)
 RATE = (25e9, 18e9)
 """One thread's multiply-adds per second."""
 ROW_SECONDS = (1.5e-9, 2e-9)
@@ -37,15 +37,17 @@ XLA_ONE_VECTOR_RATE = 21e9
 """Within the second-level cache. Beyond it, memory bounds XLA as it does us."""
 XLA_READ_FACTOR = 1.2
 XLA_RATE = 42e9
-XLA_BFLOAT16_RATE = 18e9
-"""Along the rows, where XLA multiplies bfloat16 by bfloat16 without widening either first."""
-XLA_PACK_SECONDS = (0.3e-9, 0.06e-9)
+XLA_PACK_SECONDS = (0.25e-9, 0.06e-9)
 """For each weight, with several vectors."""
-XLA_COLD_PACK_SECONDS = (0.3e-9, 0.6e-9)
+XLA_COLD_PACK_SECONDS = (0.35e-9, 0.55e-9)
+"""The same for four bytes of a matrix that fills the last cache."""
 XLA_THREAD_SECONDS = 40e-6
 """The least work that XLA shares among threads with profit."""
 XLA_COPY_SECONDS = 0.14e-9
-"""For each weight that XLA widens or picks out first. Out of the cache it takes far longer."""
+"""For each weight that XLA widens or picks out first."""
+XLA_LARGE_COPY_SECONDS = 0.6e-9
+XLA_LARGE_COPY_BYTES = 4 << 20
+"""From this size on, a temporary is slow to write."""
 XLA_DEQUANTIZE_SECONDS = 0.8e-9
 
 
@@ -77,15 +79,16 @@ def kernel_seconds(p: Problem) -> float:
 
 def xla_seconds(p: Problem) -> float:
     nbytes = p.weights * 4 * _width(p)
-    is_native = p.format.name == p.x_dtype == "bfloat16" and not p.transposed and p.vectors > 1
-    copies = p.in_place + (p.format.bits == 16 and not is_native)
-    seconds = p.weights * (copies * XLA_COPY_SECONDS + p.format.quantized * XLA_DEQUANTIZE_SECONDS)
+    copy = XLA_LARGE_COPY_SECONDS if nbytes >= XLA_LARGE_COPY_BYTES else XLA_COPY_SECONDS
+    copies = p.in_place + (p.format.bits == 16)
+    seconds = p.weights * (copies * copy + p.format.quantized * XLA_DEQUANTIZE_SECONDS)
     if p.vectors == 1 and nbytes <= SECOND_LEVEL_BYTES:
         return seconds + p.weights * _width(p) / XLA_ONE_VECTOR_RATE
     if p.vectors == 1:
         return seconds + XLA_READ_FACTOR * nbytes / BYTES_PER_SECOND / THREADS
-    pack = (XLA_COLD_PACK_SECONDS if nbytes > COLD_BYTES else XLA_PACK_SECONDS)[p.transposed]
-    rate = XLA_BFLOAT16_RATE if is_native else XLA_RATE / _width(p)
-    work = p.weights * (pack + p.vectors / rate)
+    pack = XLA_PACK_SECONDS[p.transposed]
+    if nbytes >= LAST_LEVEL_BYTES * p.batch:
+        pack = XLA_COLD_PACK_SECONDS[p.transposed] * _width(p)
+    work = p.weights * (pack + p.vectors * _width(p) / XLA_RATE)
     seconds += XLA_CALL_SECONDS + p.batch * XLA_MATRIX_SECONDS
     return seconds + min(work, max(XLA_THREAD_SECONDS, work / THREADS))

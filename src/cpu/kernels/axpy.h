@@ -10,13 +10,14 @@
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
-inline constexpr int64_t kAxpyBands = 8;
+// Measured: 8 rows a power of two apart push each other out of the first-level cache.
+inline constexpr int64_t kAxpyBands = 6;
 // Sums grow in three levels (pass, run, block), which keeps the rounding error of each small.
 inline constexpr int64_t kPassesPerRun = 64;
 
 // Narrower registers give a row enough work of its own, and unrolling would only slow the build.
 #ifdef JAX_GEMV_AVX512
-#define JAX_GEMV_UNROLL_ROWS JAX_GEMV_PRAGMA(GCC unroll 8)
+#define JAX_GEMV_UNROLL_ROWS JAX_GEMV_UNROLL
 #else
 #define JAX_GEMV_UNROLL_ROWS
 #endif

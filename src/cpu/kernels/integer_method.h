@@ -64,7 +64,8 @@ struct IntegerMethod {
 
       float block_groups[kLanes<float>] = {};
       for (int64_t i = 0; i < CeilDiv(part.size, kBlock); ++i) {
-        block_groups[i] = static_cast<float>(groups[first / kBlock + i] - groups[first / kBlock]);
+        const int32_t group = groups[first / kBlock + i] - groups[first / kBlock];
+        block_groups[i] = static_cast<float>(group);
       }
       Ints blocks{};
       JAX_GEMV_UNROLL
@@ -135,23 +136,30 @@ struct IntegerMethod {
     step.sum = ToFloats(Ints(total)) * step.unit;
   }
 
-  // In each lane, the sum of the codes times x's integers.
-  JAX_GEMV_INLINE static Floats Product(const std::byte* weights, const Step& x) {
+  // A step's codes, with the two words of a lane's run in the same lane of two registers.
+  JAX_GEMV_INLINE static void LoadWords(const std::byte* weights, Words (&words)[2]) {
     const auto a = Load<Floats>(weights);
     const auto b = Load<Floats>(weights + kRegisterBytes);
-    const auto first = Words(Shuffle<UnzipPieces<0>>(a, b));
-    const auto second = Words(Shuffle<UnzipPieces<1>>(a, b));
+    words[0] = Words(Shuffle<UnzipPieces<0>>(a, b));
+    words[1] = Words(Shuffle<UnzipPieces<1>>(a, b));
+  }
+
+  // For two rows, the sum in each lane of the codes times x's integers.
+  JAX_GEMV_INLINE static void Multiply(const Words (&words)[2][2], const Step& x,
+                                       Floats (&products)[2]) {
     if constexpr (Bits(F) == 4) {
-      constexpr uint32_t kLow = 0x0f0f0f0f;
-      const Codes codes{first & kLow, first >> 4 & kLow, second & kLow, second >> 4 & kLow};
-      const Words high = AddDots(AddDots(Words{}, codes, x.digits[2]) << 8, codes, x.digits[1]);
-      // At most 16 · 15 · 2^23 in size.
-      return ToFloats(Ints((high << 8) + AddDots(x.low, codes, x.digits[0])));
+      Words exact[2] = {x.low, x.low};  // At most 16 · 15 · 2^23 in size.
+      AddNibbleDots(exact, words, x.digits);
+      products[0] = ToFloats(Ints(exact[0]));
+      products[1] = ToFloats(Ints(exact[1]));
     } else {
-      const Codes codes{first ^ kBias * 0x01010101, second ^ kBias * 0x01010101};
-      const Words top = (AddDots(Words{}, codes, x.digits[2]) << 8) + x.high;
-      return Fma(ToFloats(Ints(AddDots(top, codes, x.digits[1]))), Splat(256.0F),
-                 ToFloats(Ints(AddDots(x.low, codes, x.digits[0]))));
+      JAX_GEMV_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        const Codes codes{words[r][0] ^ kBias * 0x01010101, words[r][1] ^ kBias * 0x01010101};
+        const Words top = (AddDots(Words{}, codes, x.digits[2]) << 8) + x.high;
+        products[r] = Fma(ToFloats(Ints(AddDots(top, codes, x.digits[1]))), Splat(256.0F),
+                          ToFloats(Ints(AddDots(x.low, codes, x.digits[0]))));
+      }
     }
   }
 
@@ -160,11 +168,19 @@ struct IntegerMethod {
   JAX_GEMV_INLINE static void Add(const Operands<IntegerMethod>& in, Floats (&sums)[1][4]) {
     const Step& x = *in.x[0];
     JAX_GEMV_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const float* scale = in.scales + r * kBandScales;
-      Floats& sum = sums[0][r];
-      sum = Fma(Product(in.weights[r], x) * x.unit, Pick(scale, x.groups), sum);
-      if (HasOffsets(F)) sum = Fma(x.sum, Pick(scale + Workspace::kOffsets, x.groups), sum);
+    for (int pair = 0; pair < kRows; pair += 2) {
+      Words words[2][2];
+      LoadWords(in.weights[pair], words[0]);
+      LoadWords(in.weights[pair + 1], words[1]);
+      Floats products[2];
+      Multiply(words, x, products);
+      JAX_GEMV_UNROLL
+      for (int r = pair; r < pair + 2; ++r) {
+        const float* scale = in.scales + r * kBandScales;
+        Floats& sum = sums[0][r];
+        sum = Fma(products[r - pair] * x.unit, Pick(scale, x.groups), sum);
+        if (HasOffsets(F)) sum = Fma(x.sum, Pick(scale + Workspace::kOffsets, x.groups), sum);
+      }
     }
   }
 };

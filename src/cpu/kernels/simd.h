@@ -11,11 +11,18 @@
 //   Pick(from, lanes)    from[lanes[i]], where each index is less than half the number of lanes
 //   AddDots(sums, u, s)  adds to each 32-bit lane its products, in up to 4 registers, of a byte of
 //                        `u`, which is below 2^kDotBits, and a signed byte of `s`
+//   AddNibbleDots(…)     the same for two rows of nibbles, and for an `s` whose elements are three
+//                        such bytes, the lowest first
 #pragma once
 
 #include "cpu/kernels/vector.h"
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
+
+// The low nibbles of the first word, then its high ones, then those of the second.
+JAX_GEMV_INLINE Words Nibbles(const Words (&words)[2], int i) {
+  return words[i / 2] >> i % 2 * 4 & 0x0f0f0f0f;
+}
 
 #if defined(JAX_GEMV_AVX512)
 
@@ -67,6 +74,16 @@ JAX_GEMV_INLINE Words AddDots(Words sums, const Words (&u)[kCount], const Words 
   return sums;
 }
 
+JAX_GEMV_INLINE void AddNibbleDots(Words (&sums)[2], const Words (&words)[2][2],
+                                   const Words (&s)[3][4]) {
+  JAX_GEMV_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const Words u[4] = {Nibbles(words[r], 0), Nibbles(words[r], 1), Nibbles(words[r], 2),
+                        Nibbles(words[r], 3)};
+    sums[r] = (AddDots(AddDots(Words{}, u, s[2]) << 8, u, s[1]) << 8) + AddDots(sums[r], u, s[0]);
+  }
+}
+
 #elif defined(JAX_GEMV_AVX2)
 
 inline constexpr int kDotBits = 4;
@@ -101,13 +118,49 @@ JAX_GEMV_INLINE Floats Pick(const float* from, Ints lanes) {
                               __m256i(lanes));
 }
 
+// Four of these add up to at most 8 · 15 · 128 in size.
+JAX_GEMV_INLINE Vec<int16_t> PairDots(Words u, Words s) {
+  return Vec<int16_t>(_mm256_maddubs_epi16(__m256i(u), __m256i(s)));
+}
+
+JAX_GEMV_INLINE Words JoinPairs(Vec<int16_t> pairs, int16_t factor) {
+  return Words(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(factor)));
+}
+
 JAX_GEMV_INLINE Words AddDots(Words sums, const Words (&u)[4], const Words (&s)[4]) {
-  Vec<int16_t> sum{};  // At most 8 · 15 · 128 in size.
+  Vec<int16_t> pairs{};
+  JAX_GEMV_UNROLL
+  for (int i = 0; i < 4; ++i) pairs += PairDots(u[i], s[i]);
+  return sums + JoinPairs(pairs, 1);
+}
+
+// Makes the compiler have the value in a register by here, and keep the source's order.
+template <typename V>
+JAX_GEMV_INLINE V Pinned(V value) {
+  asm volatile("" : "+x"(value));
+  return value;
+}
+
+// Measured: taking turns between the rows is 12% faster than GCC's order, one row after the other.
+JAX_GEMV_INLINE void AddNibbleDots(Words (&sums)[2], const Words (&words)[2][2],
+                                   const Words (&s)[3][4]) {
+  Vec<int16_t> pairs[2][3];
+  Clear(pairs);
   JAX_GEMV_UNROLL
   for (int i = 0; i < 4; ++i) {
-    sum += Vec<int16_t>(_mm256_maddubs_epi16(__m256i(u[i]), __m256i(s[i])));
+    const Words u[2] = {Pinned(Nibbles(words[0], i)), Pinned(Nibbles(words[1], i))};
+    JAX_GEMV_UNROLL
+    for (int digit = 0; digit < 3; ++digit) {
+      const Words bytes = Pinned(s[digit][i]);
+      pairs[0][digit] = Pinned(pairs[0][digit] + PairDots(u[0], bytes));
+      pairs[1][digit] = Pinned(pairs[1][digit] + PairDots(u[1], bytes));
+    }
   }
-  return sums + Words(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+  JAX_GEMV_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const Words high = (JoinPairs(pairs[r][2], 256) << 8) + JoinPairs(pairs[r][1], 256);
+    sums[r] = high + (sums[r] + JoinPairs(pairs[r][0], 1));
+  }
 }
 
 #else

@@ -45,5 +45,10 @@ JAX_GEMV_TARGET("avx2,fma,f16c")
 #endif
 
 #define JAX_GEMV_INLINE [[gnu::always_inline]] inline
-// Loops over a tile must unroll, so that its arrays become registers.
+// Loops over a tile must unroll, so that its arrays become registers. With a sanitizer's checks in
+// every copy, that takes many minutes to compile.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define JAX_GEMV_UNROLL JAX_GEMV_PRAGMA(GCC unroll 1)
+#else
 #define JAX_GEMV_UNROLL JAX_GEMV_PRAGMA(GCC unroll 16)
+#endif
