@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from . import _context, _ffi, _native
-from ._device import Device, Other
+from ._device import Cpu, Device, Other
 from ._form import Form, Operands
 from ._layout import NoKernel, lay_out
 from ._plan import Plan, record
@@ -79,7 +79,8 @@ def _on_one_device(operands: Operands, form: Form, device: Device) -> jax.Array:
     record(Plan(candidate.kernel, reason, str(problem), problem, device, (shapes, form)))
     if candidate.kernel == "xla":
         multiply_sum = bool(candidate.launch.params["multiply_sum"])
-        return reference(operands, form.replace(out_sharding=None), multiply_sum=multiply_sum)
+        unsharded, on_cpu = form.replace(out_sharding=None), isinstance(device, Cpu)
+        return reference(operands, unsharded, multiply_sum=multiply_sum, on_cpu=on_cpu)
     return _ffi.call(operands, form, layout, candidate)
 
 

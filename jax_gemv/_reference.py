@@ -89,7 +89,12 @@ def finish(total: jax.Array, operands: Operands, form: Form) -> jax.Array:
     return total.astype(form.out_dtype)
 
 
-def reference(operands: Operands, form: Form, *, multiply_sum: bool = False) -> jax.Array:
+def reference(
+    operands: Operands, form: Form, *, multiply_sum: bool = False, on_cpu: bool = False
+) -> jax.Array:
+    (a, axes), dtype = _matrix(operands, form), product_dtype(operands, form)
+    is_bfloat16 = a.dtype == operands.x.dtype == form.out_dtype == jnp.bfloat16
+    if on_cpu and is_bfloat16 and not multiply_sum and operands.alpha is operands.y is None:
+        dtype = form.out_dtype  # XLA's CPU dot sums in f32 anyway, and is faster when not asked to.
     contract = _multiply_sum if multiply_sum else _dot
-    total = contract(*_matrix(operands, form), operands.x, form, product_dtype(operands, form))
-    return finish(total, operands, form)
+    return finish(contract(a, axes, operands.x, form, dtype), operands, form)

@@ -35,6 +35,14 @@ def test_each_form_of_the_xla_kernel_is_right(cpu, rng, multiply_sum):
         oracle.assert_matvec(got, a, x)
 
 
+@pytest.mark.parametrize("vectors", [(), (1,), (100,)])
+def test_the_xla_kernel_sums_bfloat16_in_float32(cpu, rng, vectors):
+    a, x = (rng.random(shape).astype(bf16) for shape in [(24, 3000), (*vectors, 3000)])
+    for fn, args in [(matvec, (a, x)), (vecmat, (x, a.T.copy()))]:
+        for got in cpu.every_plan(fn, *args, xla=True):
+            oracle.assert_matvec(got, a, x)
+
+
 DTYPES = [np.bool_, np.int8, np.uint8, np.int32, bf16, f16, f32, np.complex64]
 
 
