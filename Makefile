@@ -11,6 +11,7 @@ BUILD := build/$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest
+TIDY := $(BIN)/clang-tidy --quiet -p $(BUILD)/cmake
 EXTRAS := $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),[cuda13])
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake src jax_gemv -type f ! -name '*.pyc')
 CXX_FILES = $(shell find src tests -name '*.cc' -o -name '*.cu' -o -name '*.h')
@@ -72,6 +73,8 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(TIDY) src/common/*.cc src/cpu/*.cc
+	$(TIDY) --checks='-clang-analyzer-*' src/cpu/kernels/kernels.cc
 
 format: $(VENV)/.lint
 	$(BIN)/ruff check --select I --fix
