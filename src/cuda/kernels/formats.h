@@ -140,7 +140,7 @@ __device__ Sum<kFormat> LoadElement(const void* array, int64_t i) {
   if constexpr (!IsQuantized(kFormat)) {
     return ValueOf<kFormat>(Load(static_cast<const Stored<kFormat>*>(array) + i));
   } else {
-    constexpr int kPerByte = 8 / Bits(kFormat);
+    constexpr int kPerByte = kPerChunk<kFormat> / kChunkBytes;
     const uint8_t byte = Load(static_cast<const uint8_t*>(array) + i / kPerByte);
     const uint32_t code = byte >> (i % kPerByte * Bits(kFormat));
     return Half<kFormat>(Pair<kFormat>(code, 0), false) * kCodeScale<kFormat>;

@@ -56,8 +56,9 @@ __device__ inline void CopyOctet(int slot, int pitch, const char* source, AnyFlo
     return;
   }
   uint32_t bits[kOctet];
+  const int apart = step * type.bytes();
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i, source += step * type.bytes()) {
+  for (int i = 0; i < kOctet; ++i, source += apart) {
     bits[i] = i < count ? type.LoadBits(source) : 0;
   }
   if (wide) {

@@ -72,7 +72,7 @@ class AlongRows {
     for (int i = 0; i < kLoads; ++i) {
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
-        if (i * kPiece < left_) chunks_[i][lower] = LoadOnce(rows_[lower] + 4 * i);
+        if (i * kPiece < left_) chunks_[i][lower] = LoadOnce(rows_[lower] + int64_t{4} * i);
       }
     }
     if constexpr (IsQuantized(kFormat)) {

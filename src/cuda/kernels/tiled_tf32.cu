@@ -19,10 +19,13 @@ constexpr int kPerLane = kDepth / 4;  // Lane 4g + t takes 8t to 8t + 7 of a sla
 constexpr int kSteps = kPerLane / 2;
 constexpr float kRestScale = 2048;  // Keeps the rest of a tiny value from underflowing.
 
+template <typename T>
+constexpr int kFloatsIn = sizeof(T) / 4;
+
 // The T that starts `floats` into shared memory.
 template <typename T>
 __device__ T& SharedAt(unsigned floats) {
-  return Shared<T>(static_cast<int>(floats / (sizeof(T) / sizeof(float))));
+  return Shared<T>(static_cast<int>(floats / kFloatsIn<T>));
 }
 
 // A slab in shared memory, in floats. Each pitch spreads a warp's loads over all the banks.
@@ -78,7 +81,7 @@ class Copier {
 
   template <typename Unit>
   __device__ void CopyIn(unsigned target, int depth) const {
-    constexpr int kFloats = sizeof(Unit) / sizeof(float);
+    constexpr int kFloats = kFloatsIn<Unit>;
     constexpr int kAcross = Slab::kWidth / kFloats;
     constexpr int kRowsAtOnce = kThreads / kAcross;
     const auto first = static_cast<int>(threadIdx.x / kAcross);
