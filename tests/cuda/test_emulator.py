@@ -110,9 +110,11 @@ def test_each_planted_bug_is_caught_and_the_kernel_is_right_without(verdicts):
 
 
 def test_the_mma_layouts_are_those_of_cute(tmp_path):
-    cuda = toolchain.nvidia_tool("nvcc").resolve().parents[1] / "include"
-    includes = [f"-isystem{each}" for each in (toolchain.cute_headers(), cuda, cuda / "cccl")]
-    toolchain.compile_for_host(*includes, HERE / "cute_layouts.cc", "-o", tmp_path / "layouts")
+    # It is host code, but only nvcc knows where the CUDA headers that CuTe includes lie.
+    options = ["-std=c++20", f"-I{toolchain.SOURCES}", "-isystem", toolchain.cute_headers(), "-c"]
+    nvcc, compiled = toolchain.nvidia_tool("nvcc"), tmp_path / "layouts.o"
+    toolchain.run(nvcc, *options, HERE / "cute_layouts.cc", "-o", compiled)
+    toolchain.compile_for_host(compiled, "-o", tmp_path / "layouts")
     theirs, ours = collections.defaultdict(list), collections.defaultdict(list)
     for line in toolchain.run(tmp_path / "layouts").splitlines():
         type, matrix, *numbers = line.split()
