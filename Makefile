@@ -11,7 +11,7 @@ BUILD := build/$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest
-TIDY := $(BIN)/clang-tidy --quiet -p $(BUILD)/cmake
+TIDY := xargs -I % -P $(JOBS) $(BIN)/clang-tidy --quiet %
 EXTRAS := $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),[cuda13])
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake src jax_gemv -type f ! -name '*.pyc')
 CXX_FILES = $(shell find src tests -name '*.cc' -o -name '*.cu' -o -name '*.h')
@@ -73,8 +73,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	$(TIDY) src/common/*.cc src/cpu/*.cc
-	$(TIDY) --checks='-clang-analyzer-*' src/cpu/kernels/kernels.cc
+	ls src/*/*.cc src/cuda/hardware/*.cc | $(TIDY) -p $(BUILD)/cmake
+	ls src/cpu/kernels/*.cc | $(TIDY) -p $(BUILD)/cmake --checks='-clang-analyzer-*'
+	ls src/cuda/kernels/*.cu | $(TIDY) -- -x c++ -std=c++20 -Isrc -Isrc/emulator
 
 format: $(VENV)/.lint
 	$(BIN)/ruff check --select I --fix
