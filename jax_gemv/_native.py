@@ -45,11 +45,11 @@ _ISAS = ("portable", "avx2", "avx512")
 
 
 def use_isa(cap: str | None) -> None:
-    """Runs the best instruction set that this processor has, up to `cap`; None is the default."""
+    """Runs the best instruction set that this processor has, up to `cap` if there is one."""
     module = load("_cpu")
     if cap is not None and cap not in _ISAS:
         raise ValueError(f"JAX_GEMV_CPU_ISA is {cap!r}. Use one of: {', '.join(_ISAS)}.")
-    allowed = _ISAS[: _ISAS.index(cap or module.default_isa()) + 1]
+    allowed = _ISAS[: _ISAS.index(cap or _ISAS[-1]) + 1]
     module.set_isa([isa for isa in module.isas() if isa in allowed][-1])
 
 

@@ -1,6 +1,5 @@
 #include "cpu/isa.h"
 
-#include <algorithm>
 #include <atomic>
 #include <string>
 
@@ -42,7 +41,7 @@ std::vector<Isa> Detect() {
 }
 
 std::atomic<const Isa*>& Current() {
-  static std::atomic<const Isa*> current = &DefaultIsa();
+  static std::atomic<const Isa*> current = &Isas().back();
   return current;
 }
 
@@ -53,12 +52,10 @@ const std::vector<Isa>& Isas() {
   return isas;
 }
 
-// Measured. A Zen 5 needs its whole latency covered. On an older EPYC, which had no AVX-512, more
-// than the gap at each new page only got in the way of the processor's own prefetcher.
+// Measured. A Zen 5 needs its whole latency covered. On a Zen 3, which has no AVX-512, more than
+// the gap at each new page only gets in the way of the processor's own prefetcher.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): it only allocates a short list.
 const int64_t kPrefetchBytes = Isas().back().name == "avx512" ? 2048 : 384;
-
-// AVX-512 has not passed the checks, so it runs only on request.
-const Isa& DefaultIsa() { return Isas()[std::min<size_t>(Isas().size() - 1, 1)]; }
 
 const Isa& CurrentIsa() { return *Current().load(); }
 

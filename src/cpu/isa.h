@@ -32,7 +32,7 @@ struct Isa {
 // Those that this processor can run, weakest first.
 const std::vector<Isa>& Isas();
 
-const Isa& DefaultIsa();
+// The strongest, until `SetIsa`.
 const Isa& CurrentIsa();
 
 // Throws std::invalid_argument unless `name` is among `Isas()`.

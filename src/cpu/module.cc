@@ -80,7 +80,6 @@ NB_MODULE(_cpu, m) {
   m.def("kernels", [] { return Names(kKernels); });
   m.def("launch_counts", LaunchCountsByName);
   m.def("isas", [] { return Names(Isas()); });
-  m.def("default_isa", [] { return DefaultIsa().name; });
   m.def("isa", [] { return CurrentIsa().name; });
   m.def("set_isa", SetIsa);
 }
