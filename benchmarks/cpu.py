@@ -1,6 +1,6 @@
 """The CPU back end against its speed goals. It writes a table, cpu.json and cpu.png.
 
-python benchmarks/cpu.py [peers] [ratios] [sweep] [tuning] [decoder]
+python benchmarks/cpu.py [peers] [ratios] [sweep] [tuning] [decoder] [profile] [profile-decoder]
 """
 
 import argparse
@@ -24,10 +24,20 @@ from jax_gemv import _autotune, _native
 from jax_gemv._cli.bench import LIMIT, OURS, Case
 from jax_gemv._formats import FORMATS
 from jax_gemv._progress import progress
-from jax_gemv._timing import Contender, Timing, cold_copies, compiled, memory_limit, race
+from jax_gemv._timing import (
+    WARM_COPIES,
+    Contender,
+    Timing,
+    cold_copies,
+    compiled,
+    memory_limit,
+    race,
+)
 
 ROUNDS = 11
 PLAIN = "plain JAX"
+CACHED_BYTES = 1 << 20
+"""Two cores' second-level caches hold this much."""
 
 FLOATS = ("float64", "float32", "bfloat16", "float16")
 LAYOUTS = (False, True)
@@ -36,6 +46,11 @@ PEER_CASES = [
     *(Case(format, vectors=4) for format in FLOATS[1:]),
     Case("int8"),
     Case("int4"),
+]
+MORE_VECTORS = [
+    Case(format, vectors=4, transposed=transposed)
+    for transposed in LAYOUTS
+    for format in ("float32", "bfloat16")
 ]
 ODD_SHAPES = [(4096, 4095), (64, 262144), (262144, 64)]
 ODD_CASES = [
@@ -145,6 +160,27 @@ def against_tuned(case: Case) -> Result:
     return Result({str(candidate): timing.seconds for candidate, timing in measured}, [goal])
 
 
+def profile(case: Case) -> Result:
+    """What bounds a product: its bytes at the limit, or its arithmetic, timed in the cache."""
+    with case.precision():
+        ours, nbytes = _ours(case)
+        part = dataclasses.replace(case, rows=case.rows * CACHED_BYTES // nbytes)
+        a, x = part.operands()
+        cached = compiled(part.ours, [a] * WARM_COPIES, x)
+        part.check({OURS: cached}, a, x)
+        timings = race({LIMIT: limit(), "in the cache": cached, OURS: ours}, ROUNDS)
+    scales = {LIMIT: nbytes, "in the cache": case.rows / part.rows, OURS: 1}
+    return Result({name: timing.seconds * scales[name] for name, timing in timings.items()}, [])
+
+
+def profile_decoding(format: str) -> Result:
+    nbytes, contenders = decoder.parts(format)
+    timings = race({LIMIT: limit(), **contenders}, ROUNDS)
+    seconds = {name: timing.seconds for name, timing in timings.items()}
+    seconds[LIMIT] *= nbytes
+    return Result(seconds, [])
+
+
 def decoding(format: str) -> Result:
     timings = decoder.measure(format)
     goals = [
@@ -160,11 +196,7 @@ PARTS: dict[str, tuple[Callable[[Any], Result], list[Any]]] = {
     "ratios": (
         against_our_own,
         [
-            *(
-                Case(format, vectors=4, transposed=transposed)
-                for transposed in LAYOUTS
-                for format in ("float32", "bfloat16")
-            ),
+            *MORE_VECTORS,
             Case("int8"),
             Case("int4"),
             *ODD_CASES,
@@ -174,6 +206,8 @@ PARTS: dict[str, tuple[Callable[[Any], Result], list[Any]]] = {
     "sweep": (against_jnp, SWEEP_CASES),
     "tuning": (against_tuned, PEER_CASES + ODD_CASES),
     "decoder": (decoding, list(decoder.FORMATS)),
+    "profile": (profile, PEER_CASES + MORE_VECTORS[2:] + ODD_CASES[2::3]),
+    "profile-decoder": (profile_decoding, list(decoder.FORMATS)),
 }
 
 

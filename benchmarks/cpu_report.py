@@ -78,6 +78,13 @@ def tables(results: Results) -> str:
         names = _libraries(cases)
         rows = [[case, *(_cell(1 / r.best(n), 0) for n in names)] for case, r in cases.items()]
         found.append(as_text(["tokens/s", *names], rows))
+    for part in ("profile", "profile-decoder"):
+        if cases := results.get(part):
+            rows = [
+                [case, *(_cell(s * 1e3, 2) for s in r.seconds.values())]
+                for case, r in cases.items()
+            ]
+            found.append(as_text(["milliseconds", *next(iter(cases.values())).seconds], rows))
     return "".join(f"\n{table}\n" for table in [*found, _goals(results)])
 
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import peers
 
 import jax_gemv
 from jax_gemv._cli.bench import OURS
-from jax_gemv._timing import Timing
+from jax_gemv._timing import Contender, Timing, compiled
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import decode
@@ -103,6 +104,28 @@ def in_llama_cpp(path: Path, vocabulary: int) -> Decoder:
         return np.ctypeslib.as_array(lc.llama_get_logits(context), (vocabulary,)), None
 
     return lambda: decode.decode(step, {}, None, PROMPT, TOKENS)
+
+
+def products_alone(weights: decode.Weights, x: jax.Array) -> jax.Array:
+    """A step's products, in order. `sign` stands in for the rest, and keeps the values finite."""
+    for w in weights["layers"]:
+        query, key, value = (jax_gemv.matvec(w[f"{name}_proj"], x) for name in "qkv")
+        x = jax_gemv.matvec(w["o_proj"], jnp.sign(query + key[0] + value[0]))
+        gated = jax_gemv.matvec(w["gate_proj"], x) * jax_gemv.matvec(w["up_proj"], x)
+        x = jax_gemv.matvec(w["down_proj"], jnp.sign(gated))
+    return jax_gemv.matvec(weights["embed_tokens"], x)
+
+
+def parts(format: str) -> tuple[int, dict[str, Contender]]:
+    """The weights' bytes, and the work of one token: its products alone, and all of it."""
+    config, weights = decode.load(decode.find(decode.MODEL), format)
+    x = decode.embed(weights, jnp.array(PROMPT[0]))
+    whole = in_jax(config, jax_gemv.matvec, weights)
+    steps = len(PROMPT) + TOKENS - 1
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(weights)), {
+        "products": compiled(products_alone, [weights], x),
+        "a token": Contender(lambda passes: [whole() for _ in range(passes)], steps),
+    }
 
 
 def measure(format: str) -> dict[str, Timing]:
