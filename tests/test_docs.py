@@ -69,6 +69,7 @@ def test_a_notebook_runs_at_small_sizes_and_is_stored_with_its_plots(name, monke
         return sum("image/png" in output.get("data", {}) for output in outputs)
 
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    assert "site-packages" not in nbformat.writes(notebook), "it stores a warning, with its path"
     stored = plots(notebook)
     monkeypatch.setenv("SMALL", "1")
     nbclient.execute(notebook, cwd=str(ROOT / "notebooks"), timeout=900)
