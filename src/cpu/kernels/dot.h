@@ -94,7 +94,7 @@ class Segment {
   // One run of steps, and after the last run the partial one. Only `vectors` of the tile's exist.
   JAX_GEMV_INLINE void AddTile(const Operands<Method>& first, int64_t step, int64_t vectors,
                                T* sums) const {
-    Vec<T> lanes[kVectors][4];
+    Vec<T> lanes[kVectors][RoundUp(kRows, 4)];
     Clear(lanes);
     for (const int64_t end = std::min(step + Method::kStepsPerRun, whole_steps_); step < end;
          ++step) {
@@ -112,8 +112,9 @@ class Segment {
     JAX_GEMV_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       if (v > 0 && v >= vectors) break;
-      T totals[4];
-      SumLanes<T>(lanes[v], totals);
+      T totals[RoundUp(kRows, 4)];
+      JAX_GEMV_UNROLL
+      for (int r = 0; r < kRows; r += 4) SumLanes<T>(lanes[v] + r, totals + r);
       JAX_GEMV_UNROLL
       for (int r = 0; r < kRows; ++r) sums[v * sum_stride_ + r * bands_.height] += totals[r];
     }

@@ -26,7 +26,8 @@ struct FloatMethod {
   static constexpr Format kFormat = F;
   static constexpr int kVectors = V;
   // As many as leave a register for each sum, for a part of each row, and for the decoder's needs.
-  static constexpr int kRows = std::min(4, (kRegisters - (Bits(F) == 4 ? 4 : 1)) / (V + 1));
+  static constexpr int kRows = std::min(IsQuantized(F) || V == 4 ? 4 : kStreams,
+                                        (kRegisters - (Bits(F) == 4 ? 4 : 1)) / (V + 1));
   static constexpr int64_t kStep = kBlock;
   // A lane's rounding error grows with the number of its terms, so it gets 128 and starts afresh.
   static constexpr int64_t kStepsPerRun = 128 / kParts<F>;
@@ -43,7 +44,8 @@ struct FloatMethod {
   }
 
   template <bool kPartial>
-  JAX_GEMV_INLINE static void Add(const Operands<FloatMethod>& in, Vec<T> (&sums)[V][4]) {
+  JAX_GEMV_INLINE static void Add(const Operands<FloatMethod>& in,
+                                  Vec<T> (&sums)[V][RoundUp(kRows, 4)]) {
     JAX_GEMV_UNROLL
     for (int64_t part = 0; part < kParts<F>; ++part) {
       Vec<T> w[kRows];

@@ -19,6 +19,9 @@ struct Bands {
   int64_t height;
 };
 
+// How many bands read fastest. Measured: on an Ice Lake, 6 beat 4 by about 4%.
+inline constexpr int kStreams = kRegisterBytes == 64 ? 6 : 4;
+
 // Where to prefetch, for a reader of `width` bytes of each row: `kPrefetchBytes` further along its
 // own path, which skips the rest of the row.
 class Lookahead {

@@ -7,13 +7,12 @@
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
 inline uint32_t Read(const uint32_t* words, int64_t count) {
-  constexpr int64_t kBands = 4;
   constexpr int64_t kLine = kCacheLine / sizeof(uint32_t);
-  const int64_t length = count / (kBands * kLine) * kLine;
+  const int64_t length = count / (kStreams * kLine) * kLine;
   Words lanes{};
   for (int64_t i = 0; i < length; i += kLine) {
     JAX_GEMV_UNROLL
-    for (int64_t band = 0; band < kBands; ++band) {
+    for (int64_t band = 0; band < kStreams; ++band) {
       const uint32_t* line = words + band * length + i;
       Prefetch(line, kPrefetchBytes);
       JAX_GEMV_UNROLL
@@ -21,7 +20,7 @@ inline uint32_t Read(const uint32_t* words, int64_t count) {
     }
   }
   uint32_t sum = 0;
-  for (int64_t i = kBands * length; i < count; ++i) sum += words[i];
+  for (int64_t i = kStreams * length; i < count; ++i) sum += words[i];
   for (int64_t lane = 0; lane < kLanes<uint32_t>; ++lane) sum += lanes[lane];
   return sum;
 }

@@ -128,9 +128,9 @@ JAX_GEMV_INLINE Vec<T, 16> SumPieces(Vec<T> terms) {
   return pieces[0];
 }
 
-// Sets `sums[i]` to the sum of the lanes of `terms[i]`.
+// Sets `sums[i]` to the sum of the lanes of `terms[i]`, for 4 of them.
 template <typename T>
-JAX_GEMV_INLINE void SumLanes(const Vec<T> (&terms)[4], T (&sums)[4]) {
+JAX_GEMV_INLINE void SumLanes(const Vec<T>* terms, T* sums) {
   const Vec<T> first = AddNeighbours(terms[0], terms[1]);
   const Vec<T> second = AddNeighbours(terms[2], terms[3]);
   if constexpr (sizeof(T) == 4) {
