@@ -44,20 +44,25 @@ def _matrix(operands: Operands, form: Form) -> tuple[jax.Array, str]:
 def _dot(a: jax.Array, axes: str, x: jax.Array, form: Form, dtype: Any) -> jax.Array:
     batch = only(only(axes, form.axes.x), form.out_axes)
     summed = without(axes, form.out_axes)
-    dot_axes = batch + without(axes, form.axes.x) + without(form.axes.x, axes)
+    if a.dtype != x.dtype:
+        a, x = a.astype(dtype), x.astype(dtype)
+    sides = [(a, axes), (x, form.axes.x)]
+    # XLA's fast CPU dot wants x on the left of a vecmat. An algorithm names each side's type.
+    if not axes.endswith(summed) and not is_algorithm(form.precision):
+        sides.reverse()
+    (lhs, left), (rhs, right) = sides
+    dot_axes = batch + without(left, right) + without(right, left)
     numbers = tuple(
-        ([axes.index(axis) for axis in group], [form.axes.x.index(axis) for axis in group])
+        ([left.index(axis) for axis in group], [right.index(axis) for axis in group])
         for group in (summed, batch)
     )
     sharding = form.out_sharding
     if sharding is not None:
         spec = dict(zip(form.out_axes, sharding.spec.partitions, strict=True))
         sharding = sharding.update(spec=sharding.spec.update(partitions=map(spec.get, dot_axes)))
-    if a.dtype != x.dtype:
-        a, x = a.astype(dtype), x.astype(dtype)
     out = lax.dot_general(
-        a,
-        x,
+        lhs,
+        rhs,
         numbers,  # type: ignore[arg-type]
         precision=lax.Precision.HIGHEST if form.precision is None else form.precision,
         preferred_element_type=form.out_dtype if is_algorithm(form.precision) else dtype,

@@ -43,6 +43,21 @@ def test_the_xla_kernel_sums_bfloat16_in_float32(cpu, rng, vectors):
             oracle.assert_matvec(got, a, x)
 
 
+@pytest.mark.parametrize("dtype", [bf16, f32])
+@pytest.mark.parametrize(
+    ("name", "shapes"), [("matvec", [(5, 7), (3, 7)]), ("vecmat", [(3, 5), (5, 7)])]
+)
+def test_the_xla_kernel_is_the_dot_that_jnp_makes(cpu, dtype, name, shapes):
+    def dot(fn):
+        text = jax.jit(fn).lower(*(np.ones(shape, dtype) for shape in shapes)).as_text()
+        (line,) = (line for line in text.splitlines() if "stablehlo.dot_general" in line)
+        return line.partition("contracting_dims")[2]
+
+    with jax.default_matmul_precision("highest"):
+        ours = dot(lambda *args: getattr(jax_gemv, name)(*args, kernel="xla"))
+        assert ours == dot(getattr(jnp, name))
+
+
 DTYPES = [np.bool_, np.int8, np.uint8, np.int32, bf16, f16, f32, np.complex64]
 
 
