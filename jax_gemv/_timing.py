@@ -184,6 +184,7 @@ def race(contenders: Mapping[K, Contender], rounds: int = 7, pause: float = 0) -
     for _ in range(rounds):
         for name, contender in contenders.items():
             time.sleep(pause)
+            contender.run(1)  # Absorbs what the last one left behind, such as freeing its memory.
             seconds = _seconds(functools.partial(contender.run, passes[name]))
             samples[name].append(seconds / (passes[name] * contender.products))
     return {name: Timing(tuple(found)) for name, found in samples.items()}

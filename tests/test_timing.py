@@ -67,6 +67,22 @@ def test_a_race_takes_turns_and_gives_the_time_of_one_product(monkeypatch):
         return Contender(run, products)
 
     timings = _timing.race({"a": contender("a", 1e-4, 4), "b": contender("b", 0.5, 1)}, rounds=3)
-    assert turns[-6:] == ["a", "b"] * 3
+    assert turns[-12:] == ["a", "a", "b", "b"] * 3
     assert timings["a"].samples == pytest.approx([2.5e-5] * 3)
     assert timings["b"].samples == pytest.approx([0.5] * 3)
+
+
+def test_no_contender_pays_for_the_one_before_it(monkeypatch):
+    now, debt = [0.0], [0.0]
+    monkeypatch.setattr(_timing.time, "perf_counter", lambda: now[0])
+
+    def tidy(passes):
+        now[0] += passes + debt[0]
+        debt[0] = 0
+
+    def messy(passes):
+        now[0] += passes
+        debt[0] = 5
+
+    timings = _timing.race({"tidy": Contender(tidy, 1), "messy": Contender(messy, 1)}, rounds=3)
+    assert timings["tidy"].samples == (1, 1, 1)
