@@ -183,8 +183,9 @@ def profile_decoding(format: str) -> Result:
 
 def decoding(format: str) -> Result:
     timings = decoder.measure(format)
+    ours = _fastest(timings, [name for name in timings if name.startswith(OURS)])
     goals = [
-        Goal(f"speed against {peer}", timings[OURS].speedup_over(_fastest(timings, forms)), least)
+        Goal(f"speed against {peer}", ours.speedup_over(_fastest(timings, forms)), least)
         for peer, least in ((PLAIN, 2), ("llama.cpp", 1))
         if (forms := [name for name in timings if name.startswith(peer)])
     ]

@@ -20,10 +20,9 @@ from jax_gemv._timing import Contender, Timing, compiled
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import decode
+import decode_scan
+from decode_scan import PROMPT, TOKENS
 
-PROMPT = [504, 3575, 282, 4649, 314]
-"""The capital of France is"""
-TOKENS = 24
 ROUNDS = 7
 FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 TENSOR_NAMES = {
@@ -120,18 +119,25 @@ def parts(format: str) -> tuple[int, dict[str, Contender]]:
     """The weights' bytes, and the work of one token: its products alone, and all of it."""
     config, weights = decode.load(decode.find(decode.MODEL), format)
     x = decode.embed(weights, jnp.array(PROMPT[0]))
-    whole = in_jax(config, jax_gemv.matvec, weights)
-    steps = len(PROMPT) + TOKENS - 1
+    decoders = decode_scan.decoders(config, weights)
+
+    def whole(form: str) -> Contender:
+        steps = len(PROMPT) + TOKENS - 1
+        return Contender(lambda passes: [decoders[form]() for _ in range(passes)], steps)
+
     return sum(leaf.nbytes for leaf in jax.tree.leaves(weights)), {
         "products": compiled(products_alone, [weights], x),
-        "a token": Contender(lambda passes: [whole() for _ in range(passes)], steps),
+        "a token, unrolled": whole("unrolled"),
+        "a token, as a scan": whole("scan with index="),
     }
 
 
 def measure(format: str) -> dict[str, Timing]:
     """Each decoder's seconds per token."""
     config, weights = decode.load(decode.find(decode.MODEL), format)
-    decoders = {OURS: in_jax(config, jax_gemv.matvec, weights)}
+    decoders = {
+        f"{OURS} {form}": run for form, run in decode_scan.decoders(config, weights).items()
+    }
     if format == "bf16":  # On quantized weights it is several times slower.
         for name, form in decode.PLAIN_JAX.items():
             decoders[f"plain JAX {name}"] = in_jax(config, form, weights)
@@ -143,7 +149,7 @@ def measure(format: str) -> dict[str, Timing]:
 
     # llama.cpp rounds the activations, so its tokens part from ours sooner or later.
     starts = {name: decoder()[0][:2] for name, decoder in decoders.items()}
-    if any(start != starts[OURS] for start in starts.values()):
+    if len(set(map(tuple, starts.values()))) > 1:
         raise ArithmeticError(f"the {format} decoders disagree on the first tokens: {starts}")
     samples: dict[str, list[float]] = {name: [] for name in decoders}
     for _ in range(ROUNDS):
