@@ -120,11 +120,12 @@ $(VENV)/.package: $(VENV)/.pip $(BUILD)/.wheel
 	touch $@
 
 # JAX's CUDA plugin is kept off the path: with no GPU, it is only for compiling ahead of time.
+# It can lag behind the newest jaxlib. Its tests are then skipped, or fail in CI.
 $(VENV)/.test: pyproject.toml | $(VENV)/.package
 	$(INSTALL) '$(JAX)' "$$(ls $(BUILD)/wheel/*.whl)[examples]" --group test
 ifeq ($(shell uname),Linux)
 	$(INSTALL) --no-deps nvidia-cutlass==4.2.0.0
-	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
+	-version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
 	$(INSTALL) --no-deps --upgrade --target $(CUDA_PLUGIN_DIR) \
 	  jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
 endif
