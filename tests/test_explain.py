@@ -40,6 +40,19 @@ def test_what_an_h100_gets(fn, args, kernel):
     assert plan.reason and "\n" not in plan.reason
 
 
+@pytest.mark.parametrize(
+    ("fn", "args", "kernel"),
+    [
+        (matvec, shapes((64, 64), (4, 64)), "xla"),
+        (vecmat, shapes((4, 8), (8, 4096)), "xla"),
+        (matvec, shapes((1024, 1024), (4, 1024)), "cpu_dot"),
+        (vecmat, shapes((4, 1024), (1024, 1024)), "cpu_axpy"),
+    ],
+)
+def test_a_cpu_leaves_a_few_vectors_to_xla_only_on_a_small_matrix(fn, args, kernel):
+    assert explain(fn, *args, device="cpu")[0].kernel == kernel
+
+
 @pytest.mark.parametrize("device", ["h200", "a100", "L4", "cpu"])
 def test_other_devices_need_not_be_present(device):
     (plan,) = explain(matvec, *shapes((4096, 4096), (4096,)), device=device)

@@ -1,7 +1,7 @@
 """Estimated seconds on the CPU, for our kernels and for XLA's dot.
 
-Every number is fitted to times measured on two Zen 3 cores, with AVX2 and JAX 0.10.2. The estimates
-ignore the device: a choice that followed the number of threads would change the bits.
+Unless they say otherwise, the numbers are fitted to two Zen 3 cores, with AVX2 and JAX 0.10.2. The
+estimates ignore the device: a choice that followed the number of threads would change the bits.
 """
 
 from .._formats import BLOCK
@@ -39,6 +39,10 @@ XLA_READ_FACTOR = 1.2
 XLA_RATE = 42e9
 XLA_PACK_SECONDS = (0.25e-9, 0.06e-9)
 """For each weight, with several vectors."""
+XLA_BFLOAT16_PACK_SECONDS = (0.1e-9, 0.025e-9)
+"""The same for a small bf16 matrix and bf16 vectors, on an Ice Lake with JAX 0.12.2."""
+XLA_SMALL_FACTOR = 0.8
+"""There, any small matrix with several vectors costs XLA about this share of the estimate."""
 XLA_COLD_PACK_SECONDS = (0.35e-9, 0.55e-9)
 """The same for four bytes of a matrix that fills the last cache."""
 XLA_THREAD_SECONDS = 40e-6
@@ -78,17 +82,21 @@ def kernel_seconds(p: Problem) -> float:
 
 
 def xla_seconds(p: Problem) -> float:
+    """Where JAX's versions differ, it is the fastest one's."""
     nbytes = p.weights * 4 * _width(p)
+    is_small = p.vectors > 1 and nbytes <= SECOND_LEVEL_BYTES
+    is_native = is_small and p.format.name == p.x_dtype == "bfloat16"
     copy = XLA_LARGE_COPY_SECONDS if nbytes >= XLA_LARGE_COPY_BYTES else XLA_COPY_SECONDS
-    copies = p.in_place + (p.format.bits == 16)
+    copies = p.in_place + (p.format.bits == 16 and not is_native)
     seconds = p.weights * (copies * copy + p.format.quantized * XLA_DEQUANTIZE_SECONDS)
     if p.vectors == 1 and nbytes <= SECOND_LEVEL_BYTES:
         return seconds + p.weights * _width(p) / XLA_ONE_VECTOR_RATE
     if p.vectors == 1:
         return seconds + XLA_READ_FACTOR * nbytes / BYTES_PER_SECOND / THREADS
-    pack = XLA_PACK_SECONDS[p.transposed]
+    pack = (XLA_BFLOAT16_PACK_SECONDS if is_native else XLA_PACK_SECONDS)[p.transposed]
     if nbytes >= LAST_LEVEL_BYTES * p.batch:
         pack = XLA_COLD_PACK_SECONDS[p.transposed] * _width(p)
     work = p.weights * (pack + p.vectors * _width(p) / XLA_RATE)
     seconds += XLA_CALL_SECONDS + p.batch * XLA_MATRIX_SECONDS
-    return seconds + min(work, max(XLA_THREAD_SECONDS, work / THREADS))
+    seconds += min(work, max(XLA_THREAD_SECONDS, work / THREADS))
+    return seconds * XLA_SMALL_FACTOR if is_small else seconds
