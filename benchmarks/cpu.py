@@ -59,6 +59,11 @@ ODD_CASES = [
     for transposed in LAYOUTS
     for shape in ODD_SHAPES
 ]
+PROFILE_CASES = [
+    *PEER_CASES,
+    *(case for case in MORE_VECTORS if case not in PEER_CASES),
+    *(case for case in ODD_CASES if case.columns == 64),
+]
 SWEEP_CASES = [
     Case(format, *shape, vectors, transposed)
     for format in ("float32", "bfloat16")
@@ -207,7 +212,7 @@ PARTS: dict[str, tuple[Callable[[Any], Result], list[Any]]] = {
     "sweep": (against_jnp, SWEEP_CASES),
     "tuning": (against_tuned, PEER_CASES + ODD_CASES),
     "decoder": (decoding, list(decoder.FORMATS)),
-    "profile": (profile, PEER_CASES + MORE_VECTORS[2:] + ODD_CASES[2::3]),
+    "profile": (profile, PROFILE_CASES),
     "profile-decoder": (profile_decoding, list(decoder.FORMATS)),
 }
 

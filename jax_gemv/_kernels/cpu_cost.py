@@ -39,12 +39,12 @@ XLA_READ_FACTOR = 1.2
 XLA_RATE = 42e9
 XLA_PACK_SECONDS = (0.25e-9, 0.06e-9)
 """For each weight, with several vectors."""
-XLA_BFLOAT16_PACK_SECONDS = (0.1e-9, 0.025e-9)
-"""The same for a small bf16 matrix and bf16 vectors, on an Ice Lake with JAX 0.12.2."""
-XLA_SMALL_FACTOR = 0.8
-"""There, any small matrix with several vectors costs XLA about this share of the estimate."""
 XLA_COLD_PACK_SECONDS = (0.35e-9, 0.55e-9)
 """The same for four bytes of a matrix that fills the last cache."""
+XLA_BFLOAT16_PACK_SECONDS = (0.1e-9, 0.025e-9)
+"""For each weight of a small bf16 matrix with bf16 vectors, on an Ice Lake with JAX 0.12.2."""
+XLA_SMALL_FACTOR = 0.8
+"""There, any small matrix with several vectors costs XLA about this share of the estimate."""
 XLA_THREAD_SECONDS = 40e-6
 """The least work that XLA shares among threads with profit."""
 XLA_COPY_SECONDS = 0.14e-9
