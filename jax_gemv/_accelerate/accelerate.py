@@ -35,9 +35,9 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
     Args:
         fn: It must be pure, as for `jax.jit`, and is compiled likewise: arrays are traced, and
             other leaves are static.
-        dequantize: True shows `fn` each quantized matrix among its arguments as the f32 array
-            `q.dequantize()`, and a dtype as `q.dequantize(dtype)`. That array is never written
-            out where only products and row lookups use it.
+        dequantize: True shows `fn` each quantized matrix among its arguments as an array of
+            type `q.dtype`, and a dtype as `q.dequantize(dtype)`. That array is never written out
+            where only products and row lookups use it.
 
     Example:
         >>> @jax_gemv.accelerate
@@ -48,12 +48,13 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}.")
-    dtype = _dequantized_dtype(dequantize)
+    is_flag = isinstance(dequantize, bool | np.bool_)
+    dtype = None if is_flag else _float_dtype(dequantize)
 
     def run(static: Static, arrays: list[jax.Array]) -> tuple[Static, list[jax.Array]]:
         def call(arrays: list[jax.Array]) -> tuple[Static, list[jax.Array]]:
             args, kwargs = static.fill(arrays)
-            if dtype is not None:
+            if not is_flag or dequantize:
                 args, kwargs = dequantized((args, kwargs), dtype)
             return split(fn(*args, **kwargs))
 
@@ -80,9 +81,7 @@ def _plain_product(*arrays: jax.Array, form: Form) -> jax.Array:
     return reference(form.axes.fill(arrays), form)
 
 
-def _dequantized_dtype(dequantize: Any) -> np.dtype | None:
-    if isinstance(dequantize, bool | np.bool_):
-        return np.dtype(np.float32) if dequantize else None
+def _float_dtype(dequantize: Any) -> np.dtype:
     try:
         is_float = dequantize is not None and jnp.issubdtype(jnp.dtype(dequantize), jnp.floating)
     except TypeError:
@@ -99,8 +98,12 @@ def is_quantized(leaf: Any) -> bool:
     return isinstance(leaf, QuantizedMatrix | ReshapedMatrix)
 
 
-def dequantized(tree: Any, dtype: np.dtype) -> Any:
+def dequantized(tree: Any, dtype: np.dtype | None) -> Any:
+    """With arrays for its quantized matrices. Without a `dtype`, each has its own."""
+
     def shown(leaf: Any) -> Any:
-        return leaf.dequantize(dtype) if is_quantized(leaf) else leaf
+        if not is_quantized(leaf):
+            return leaf
+        return leaf.dequantize(leaf.dtype if dtype is None else dtype)
 
     return jax.tree.map(shown, tree, is_leaf=is_quantized)
