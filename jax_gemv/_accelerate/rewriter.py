@@ -20,6 +20,7 @@ from jax_gemv._product.form import WEIGHTS, Form, Operands
 from jax_gemv._product.gram import GramForm, gram_p, two_products
 from jax_gemv._product.left_alone import left_alone_p, left_alone_plan
 from jax_gemv._product.primitive import product_p
+from jax_gemv._product.safe_dot import needs_care, safe_dot
 from jax_gemv._product.sharding import explicit_axes
 from jax_gemv._util.jax_internals import evaluate, opened, trace, with_body
 from jax_gemv._weights.dequantization import dequantized_structure
@@ -132,7 +133,7 @@ class Rewriter:
                 matrix, form = self._form_of(eqn, choice, *narrow[:1])
             except NoKernel as why:
                 if choice is None:
-                    scope.eqns += _left_alone(eqn, str(why))
+                    _leave_alone(eqn, scope, str(why))
                 continue
             others, view = Operands(a=None, x=eqn.invars[1 - matrix]), views[matrix]
             if view and (dtype := vectors_dtype(eqn, matrix)) != _aval(others.x).dtype:
@@ -251,9 +252,18 @@ def _widened(dtype: Any, x: jax.Array) -> jax.Array:
     return x.astype(dtype)
 
 
-def _left_alone(eqn: JaxprEqn, why: str) -> list[JaxprEqn]:
-    if (plan := left_alone_plan(eqn, why)) is None:
-        return [eqn]
-    result = Var(eqn.outvars[0].aval)
-    note = eqn.replace(primitive=left_alone_p, invars=[result], params={"plan": plan})
-    return [eqn.replace(outvars=[result]), note]
+def _leave_alone(eqn: JaxprEqn, scope: Scope, why: str) -> None:
+    plan = left_alone_plan(eqn, why)
+    dot = eqn if plan is None else eqn.replace(outvars=[Var(eqn.outvars[0].aval)])
+    lhs, rhs = map(_aval, eqn.invars)
+    if needs_care(lhs, rhs, eqn.params["precision"]):
+        scope.emit(dot, _safe_dot, tuple(eqn.params.items()), *eqn.invars)
+    else:
+        scope.eqns.append(dot)
+    if plan is not None:
+        note = eqn.replace(primitive=left_alone_p, invars=dot.outvars, params={"plan": plan})
+        scope.eqns.append(note)
+
+
+def _safe_dot(params: Any, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    return safe_dot(lhs, rhs, **dict(params))

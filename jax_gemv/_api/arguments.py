@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_gemv._planning.kernels import check_name
-from jax_gemv._product.fallback import is_pending, leave_to_xla
+from jax_gemv._product.fallback import is_pending, with_pending_reduction
 from jax_gemv._product.form import WEIGHTS, Form, Operands
 from jax_gemv._product.precision import Precision, canonical_precision
 from jax_gemv._product.primitive import product
@@ -125,5 +125,5 @@ def run(operands: Operands, form: Form, options: Options) -> jax.Array:
     sharding = canonical_sharding(options.out_sharding, len(form.out_axes), *arrays)
     form = form.replace(precision=options.precision, out_sharding=sharding, kernel=options.kernel)
     if is_pending(sharding) or any(is_pending(jax.typeof(array).sharding) for array in arrays):
-        return leave_to_xla(operands, form, "a reduction across devices is pending")
+        return with_pending_reduction(operands, form)
     return product(operands, form)

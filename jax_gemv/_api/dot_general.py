@@ -10,11 +10,12 @@ from jax.typing import DTypeLike
 
 from jax_gemv._api import arguments
 from jax_gemv._api.arguments import Matrix, Options, as_matrix, compiled_when_eager
-from jax_gemv._product.dot_equation import check_quantized_axes, form_of, vectors_dtype
+from jax_gemv._product.dot_equation import form_of, vectors_dtype
 from jax_gemv._product.fallback import NoKernel
 from jax_gemv._product.form import Operands
 from jax_gemv._product.left_alone import note_left_alone
 from jax_gemv._product.primitive import product
+from jax_gemv._product.safe_dot import safe_dot
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 
 
@@ -50,25 +51,26 @@ def _dot_general(static: tuple[Any, Any, Options], *sides: Any) -> jax.Array:
     if len(quantized) == 2:
         raise TypeError("Only one operand can be quantized. Call .dequantize() on the smaller.")
 
-    def plain(lhs: Any, rhs: Any) -> jax.Array:
+    def dense(*sides: Any) -> list[jax.Array]:
+        if not quantized:
+            return list(map(jnp.asarray, sides))
+        q, x = sides[quantized[0]], sides[1 - quantized[0]]
+        dtype = arguments.promote(q, x)[0]
+        return [_dense(q, dtype) if side is q else jnp.asarray(x, dtype) for side in sides]
+
+    def plain(*sides: Any) -> jax.Array:
+        lhs, rhs = dense(*sides)
         return lax.dot_general(
             lhs, rhs, numbers, precision, options.out_dtype, out_sharding=options.out_sharding
         )
 
-    def dequantized(*sides: Any) -> jax.Array:
-        q, x = sides[quantized[0]], sides[1 - quantized[0]]
-        dtype = arguments.promote(q, x)[0]
-        return plain(*(_dense(q, dtype) if s is q else jnp.asarray(x, dtype) for s in sides))
-
     # JAX's own trace checks the arguments, and works out the result's type and sharding.
-    eqn = jax.make_jaxpr(dequantized if quantized else plain)(*sides).eqns[-1]
+    eqn = jax.make_jaxpr(plain)(*sides).eqns[-1]
     try:
         matrix, form = form_of(eqn, *quantized)
-        if quantized:
-            check_quantized_axes(form)
     except NoKernel as why:
-        out = dequantized(*sides) if quantized else plain(*sides)
-        return note_left_alone(out, eqn, str(why))
+        lhs, rhs = dense(*sides)
+        return note_left_alone(safe_dot(lhs, rhs, **eqn.params), eqn, str(why))
     leaves, axes, format = arguments.weights(sides[matrix], form.axes.a)
     x = jnp.asarray(sides[1 - matrix], vectors_dtype(eqn, matrix))
     return product(Operands(**leaves, x=x), form.with_axes(**axes).replace(format=format))

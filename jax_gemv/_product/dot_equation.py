@@ -43,13 +43,17 @@ def _check_types(eqn: JaxprEqn) -> None:
     drops_a_part = avals[2].dtype.kind != "c" and any(aval.dtype.kind == "c" for aval in avals)
     if not set(dtypes) <= set(KERNEL_TYPES) or drops_a_part:
         raise NoKernel(f"no kernel takes {dtypes[0]} and {dtypes[1]} to {dtypes[2]}")
-    if is_algorithm(eqn.params["precision"]):
-        raise NoKernel(f"the precision is an algorithm, {eqn.params['precision']}")
-    if any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape):
-        raise NoKernel("the shapes are symbolic")
     pending = [kind for aval in avals for kind in (aval.sharding.spec, aval.manual_axis_type)]
     if any(kind.unreduced or kind.reduced for kind in pending):
         raise NoKernel("a reduction across devices is pending")
+
+
+def _check_gain(eqn: JaxprEqn) -> None:
+    """Only XLA can compute these, so an array is best left to it as it is."""
+    if is_algorithm(eqn.params["precision"]):
+        raise NoKernel(f"the precision is an algorithm, {eqn.params['precision']}")
+    if any(jax.export.is_symbolic_dim(size) for var in eqn.invars for size in _shape(var)):
+        raise NoKernel("the shapes are symbolic")
 
 
 def vectors_dtype(eqn: JaxprEqn, matrix_side: int) -> np.dtype:
@@ -72,13 +76,6 @@ def _matrix_side(depth: int, free: list[int], narrow_side: int | None) -> int:
     return narrow_side
 
 
-def check_quantized_axes(form: Form) -> None:
-    """Raises `NoKernel` unless one of the matrix's last two axes is summed, and the other free."""
-    roles = sorted((axis in form.out_axes, axis in form.axes.x) for axis in form.axes.a[-2:])
-    if roles != [(False, True), (True, False)]:
-        raise NoKernel("it doesn't contract exactly one of a quantized matrix's last two axes")
-
-
 def form_of(
     eqn: JaxprEqn, matrix_side: int | None = None, narrow_side: int | None = None
 ) -> tuple[int, Form]:
@@ -88,6 +85,8 @@ def form_of(
     write out: `matrix_side` is the matrix in any case, and `narrow_side` where neither is small.
     """
     _check_types(eqn)
+    if matrix_side is None:
+        _check_gain(eqn)
     axes, out_axes = _subscripts(eqn)
     out: Any = eqn.outvars[0].aval
     sizes = dict(zip(out_axes, out.shape, strict=True))

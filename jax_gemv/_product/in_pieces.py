@@ -1,22 +1,21 @@
-"""The `xla` kernel on a GPU, for a matrix that XLA's dot can't read as it lies.
+"""A product on XLA, for a large matrix that XLA's dot can't read as it lies.
 
 The dot would first write the whole matrix out: dequantized, widened, picked or masked. Here a loop
 hands it one piece at a time, so that only a piece is ever written.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_gemv._planning.kernels.cuda import xla
+from jax_gemv._planning.kernels import base
 from jax_gemv._product.form import STACK, WEIGHTS, Form, Operands, product_dtype, without
-from jax_gemv._product.reference import finish, reference, unfinished
-from jax_gemv._product.shards import runs_of_codes
+from jax_gemv._product.reference import finish, unfinished
+from jax_gemv._product.shards import Run, runs_of_codes
+from jax_gemv._runtime.devices import Cpu, Device, is_cpu
 from jax_gemv._weights.formats import FORMATS
 
 GEMM_TILE = 128
@@ -29,17 +28,31 @@ def _dense_axes(form: Form) -> str:
     return "".join(dict.fromkeys((masked or "") + (form.axes.index or "") + form.axes.a))
 
 
-def _written_bytes(operands: Operands, form: Form) -> int:
-    sizes, a = form.sizes(operands), operands.a
+def _dot_dtype(operands: Operands, form: Form, device: Device | None) -> Any:
+    """The type in which the dot reads the matrix. A CPU widens narrow floats, but for AMX."""
+    dtype = operands.a.dtype
+    has_amx = isinstance(device, Cpu) and device.xla_has_amx and dtype == jnp.bfloat16
+    is_read = dtype == operands.x.dtype and (has_amx or not is_cpu(device))
+    return dtype if is_read else product_dtype(operands, form)
+
+
+def _written_bytes(operands: Operands, form: Form, device: Device | None) -> int:
+    sizes, dtype = form.sizes(operands), _dot_dtype(operands, form, device)
     is_as_it_lies = (
-        a.dtype == operands.x.dtype
+        operands.a.dtype == dtype
         and form.covers(operands)
         and not (form.format or form.conjugated or STACK in form.axes.a)
         and form.limited in form.out_axes
     )
-    dtype = a.dtype if a.dtype == operands.x.dtype else product_dtype(operands, form)
     weights = math.prod(sizes[axis] for axis in without(_dense_axes(form), STACK))
     return 0 if is_as_it_lies else weights * dtype.itemsize
+
+
+def needs_pieces(operands: Operands, form: Form, device: Device | None) -> bool:
+    """Never if the matrix has a symbolic size, which a loop can't be planned for."""
+    written = _written_bytes(operands, form, device)
+    is_known = not jax.export.is_symbolic_dim(written)
+    return is_known and written > base.PIECE_BYTES and 0 not in form.sizes(operands).values()
 
 
 def _packed_length(operands: Operands, form: Form, axis: str) -> int:
@@ -95,18 +108,18 @@ def _piece(
     return piece, form.replace(out_shape=tuple(sizes[each] for each in form.out_axes))
 
 
-def _sums(run: Callable[[Operands, Form], jax.Array], operands: Operands, form: Form) -> jax.Array:
+def _sums(run: Run, operands: Operands, form: Form, device: Device | None) -> jax.Array:
     """A bare product. Pieces that are still too large are cut along another axis."""
-    written, axis = _written_bytes(operands, form), _axis_to_cut(operands, form)
-    if written <= xla.PIECE_BYTES or axis is None:
+    written, axis = _written_bytes(operands, form, device), _axis_to_cut(operands, form)
+    if written <= base.PIECE_BYTES or axis is None:
         return run(operands, form)
     size, unit = form.sizes(operands)[axis], _unit(operands, form, axis)
-    fitting, tile = size * xla.PIECE_BYTES // written, math.lcm(unit, GEMM_TILE)
+    fitting, tile = size * base.PIECE_BYTES // written, math.lcm(unit, GEMM_TILE)
     step = fitting // tile * tile or fitting // unit * unit or unit
     whole_pieces, dimension = (size - 1) // step, form.out_axes.find(axis)
 
     def piece(start: Any, length: int) -> jax.Array:
-        return _sums(run, *_piece(operands, form, axis, start, length))
+        return _sums(run, *_piece(operands, form, axis, start, length), device)
 
     def add_piece(i: jax.Array, total: jax.Array) -> jax.Array:
         if dimension < 0:
@@ -120,9 +133,6 @@ def _sums(run: Callable[[Operands, Form], jax.Array], operands: Operands, form: 
     return lax.fori_loop(0, whole_pieces, add_piece, jnp.pad(last, padding))
 
 
-def in_pieces(operands: Operands, form: Form, **options: Any) -> jax.Array:
-    """As `reference`, for the operands of one device. A multiply and sum writes nothing out."""
-    run: Any = functools.partial(reference, **options)
-    if options["multiply_sum"] or _written_bytes(operands, form) <= xla.PIECE_BYTES:
-        return run(operands, form)
-    return finish(_sums(run, *unfinished(operands, form)), operands, form)
+def in_pieces(run: Run, operands: Operands, form: Form, device: Device | None) -> jax.Array:
+    """`run(operands, form)`, for the operands of one device."""
+    return finish(_sums(run, *unfinished(operands, form), device), operands, form)

@@ -56,6 +56,13 @@ def _dtypes(operands: Operands, form: Form) -> tuple[str, str, str]:
     return format, x if form.format or x == format else total, out
 
 
+def _check_quantized_axes(form: Form) -> None:
+    """Of the last two, a kernel sums over one, and the other must be free."""
+    roles = sorted((axis in form.out_axes, axis in form.axes.x) for axis in form.axes.a[-2:])
+    if roles != [(False, True), (True, False)]:
+        raise NoKernel("it doesn't contract exactly one of a quantized matrix's last two axes")
+
+
 def _run(axes: str, among: str, whole: str) -> str:
     """The last axis that is `among`, with the neighbours before it that it can be merged with."""
     end = max(axes.rfind(axis) for axis in among) + 1
@@ -84,6 +91,8 @@ def lay_out(operands: Operands, form: Form, apart: str = "") -> Layout:
     format, x_dtype, out_dtype = _dtypes(operands, form)
     if is_algorithm(form.precision):
         raise NoKernel(f"the precision is an algorithm, {form.precision}")
+    if form.format:
+        _check_quantized_axes(form)
 
     axes, index_axes, sizes = form.axes.a, form.axes.index or "", form.sizes(operands)
     free = without(only(axes, form.out_axes), form.axes.x + index_axes)

@@ -16,13 +16,13 @@ from jax_gemv._product.act_order import in_stored_order
 from jax_gemv._product.automatic import partitioned
 from jax_gemv._product.complex_parts import as_real
 from jax_gemv._product.copies import watching
-from jax_gemv._product.fallback import NoKernel, leave_to_xla
+from jax_gemv._product.fallback import NoKernel, on_xla, plan_without_kernel
 from jax_gemv._product.folding import fold, unreshaped
 from jax_gemv._product.form import WEIGHTS, Form, Operands, with_its_types
-from jax_gemv._product.in_pieces import in_pieces
+from jax_gemv._product.in_pieces import needs_pieces
 from jax_gemv._product.layout import lay_out
+from jax_gemv._product.left_alone import noted
 from jax_gemv._product.plan import Decision, Plan, record
-from jax_gemv._product.reference import reference
 from jax_gemv._product.sharding import (
     explicit_axes,
     has_readable_shards,
@@ -34,7 +34,7 @@ from jax_gemv._product.stored import Stored
 from jax_gemv._product.symmetry import along_rows
 from jax_gemv._product.target import target_device
 from jax_gemv._runtime import settings
-from jax_gemv._runtime.devices import Cpu, Device, Gpu, Other
+from jax_gemv._runtime.devices import Cpu, Device, Gpu, Other, is_exported
 from jax_gemv._util import jax_internals
 
 
@@ -49,13 +49,9 @@ def _apart(arrays: Any) -> Any:
     return lax.optimization_barrier(arrays)
 
 
-def _whole(operands: Operands) -> Operands:
-    """For plain JAX, which needs the matrix in its own shape."""
-    a = operands.a
-    return operands._replace(a=a.array.reshape(a.shape)) if isinstance(a, Stored) else operands
-
-
-def _plan(operands: Operands, form: Form, device: Cpu | Gpu) -> tuple[Plan, Callable[[], Any]]:
+def _plan(
+    operands: Operands, form: Form, device: Cpu | Gpu, is_automatic: bool
+) -> tuple[Plan, Callable[[], Any]]:
     """The product's plan, and a function that computes it so."""
     real, real_form, join = as_real(operands, along_rows(form, device))
     layout = lay_out(real, real_form)
@@ -65,13 +61,10 @@ def _plan(operands: Operands, form: Form, device: Cpu | Gpu) -> tuple[Plan, Call
     decision = Decision(layout.problem, device, candidate, is_forced=form.kernel is not None)
 
     def compute() -> jax.Array:
-        on_cpu = isinstance(device, Cpu)
         if candidate.kernel == "xla":
             options = {name: bool(value) for name, value in candidate.launch.params.items()}
-            if on_cpu or form.kernel == "xla":
-                return reference(_whole(operands), form, on_cpu=on_cpu, **options)
-            return in_pieces(_whole(operands), form, **options)
-        if on_cpu:
+            return on_xla(operands, form, device, is_split=is_automatic, **options)
+        if isinstance(device, Cpu):
             return join(ffi.call(real, real_form, layout, candidate))
         apart = _apart(real.without(WEIGHTS))._replace(**real.group(WEIGHTS))
         return join(_apart(ffi.call(apart, real_form, layout, candidate)))
@@ -83,25 +76,42 @@ def _on_kernels(operands: Operands, form: Form, device: Cpu | Gpu, is_automatic:
     if operands.permutation is not None:
         run = functools.partial(_on_kernels, device=device, is_automatic=is_automatic)
         return in_stored_order(run, operands, form)
-    plan, compute = _plan(operands, form, device)
-    if not is_automatic or form.kernel == "xla":
-        record(plan)
-        return compute()
+    plan, compute = _plan(operands, form, device, is_automatic)
+    if is_automatic and (form.kernel != "xla" or needs_pieces(operands, form, device)):
+        return _per_shard(plan, operands, form, device)
+    record(plan)
+    return compute()
+
+
+def _per_shard(plan: Plan, operands: Operands, form: Form, device: Device) -> jax.Array:
     note = "that is for the whole product: under automatic sharding, each shard is planned anew"
-    record(dataclasses.replace(plan, reason=f"{plan.reason}; {note}", _decision=None))
+    reason = f"{plan.reason}; {note}"
+    record(dataclasses.replace(plan, reason=reason, _decision=None, _is_per_shard=True))
     return partitioned(_run, operands, form, device)
+
+
+def _without_kernel(
+    operands: Operands, form: Form, device: Device, is_automatic: bool, why: str
+) -> jax.Array:
+    plan = plan_without_kernel(operands, form, why)
+    can_partition = operands.permutation is None and not is_exported(device)
+    if is_automatic and can_partition and needs_pieces(operands, form, device):
+        return _per_shard(plan, operands, form, device)
+    return noted(on_xla(operands, form, device, is_split=is_automatic), plan)
 
 
 def _run(operands: Operands, form: Form, device: Device, is_automatic: bool = False) -> jax.Array:
     """On one device, or else on the shards that XLA will choose."""
     if 0 in form.sizes(operands).values():
-        return leave_to_xla(_whole(operands), form.replace(kernel=None), "the product is empty")
-    if isinstance(device, Other):
-        return leave_to_xla(_whole(operands), form, device.reason)
-    try:
-        return _on_kernels(operands, form, device, is_automatic)
-    except NoKernel as why:
-        return leave_to_xla(_whole(operands), form, str(why))
+        form, why = form.replace(kernel=None), "the product is empty"
+    elif isinstance(device, Other):
+        why = device.reason
+    else:
+        try:
+            return _on_kernels(operands, form, device, is_automatic)
+        except NoKernel as refusal:
+            why = str(refusal)
+    return _without_kernel(operands, form, device, is_automatic, why)
 
 
 def _lower_folded(

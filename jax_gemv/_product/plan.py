@@ -47,6 +47,8 @@ class Plan:
     _copied_by: str = field(default="", kw_only=True, compare=False, repr=False)
     """The step that makes the copy."""
     _has_matrix: bool = field(default=True, kw_only=True, compare=False, repr=False)
+    _is_per_shard: bool = field(default=False, kw_only=True, compare=False, repr=False)
+    """Whether the real plans are made only while XLA compiles."""
 
 
 def decisions(plans: Iterable[Plan]) -> list[Decision]:

@@ -20,7 +20,8 @@ from jax_gemv._product.form import (
     without,
 )
 from jax_gemv._product.precision import is_algorithm
-from jax_gemv._util.jax_internals import RUNS_BATCHED_BF16_DOTS
+from jax_gemv._product.safe_dot import safe_dot
+from jax_gemv._runtime.devices import Cpu, Device
 from jax_gemv._weights import codes
 from jax_gemv._weights.formats import FORMATS
 
@@ -63,7 +64,15 @@ def _within_rows(array: jax.Array, axes: str, operands: Operands, form: Form) ->
     return jnp.where(counts, array, jnp.zeros((), array.dtype)), every
 
 
-def _dot(a: jax.Array, axes: str, x: jax.Array, form: Form, dtype: Any, swapped: bool) -> jax.Array:
+def _dot(
+    a: jax.Array,
+    axes: str,
+    x: jax.Array,
+    form: Form,
+    dtype: Any,
+    swapped: bool,
+    device: Device | None,
+) -> jax.Array:
     batch = only(only(axes, form.axes.x), form.out_axes)
     summed = without(axes, form.out_axes)
     if a.dtype != x.dtype:
@@ -82,13 +91,14 @@ def _dot(a: jax.Array, axes: str, x: jax.Array, form: Form, dtype: Any, swapped:
     if sharding is not None:
         spec = dict(zip(form.out_axes, sharding.spec.partitions, strict=True))
         sharding = sharding.update(spec=sharding.spec.update(partitions=map(spec.get, dot_axes)))
-    out = lax.dot_general(
+    out = safe_dot(
         lhs,
         rhs,
-        numbers,  # type: ignore[arg-type]
+        numbers,
         precision=lax.Precision.HIGHEST if form.precision is None else form.precision,
         preferred_element_type=form.out_dtype if is_algorithm(form.precision) else dtype,
         out_sharding=sharding,
+        device=device,
     )
     return align(out, dot_axes, form.out_axes).astype(dtype)
 
@@ -125,10 +135,10 @@ def finish(total: jax.Array, operands: Operands, form: Form) -> jax.Array:
 def reference(
     operands: Operands,
     form: Form,
+    device: Device | None = None,
     *,
     multiply_sum: bool = False,
     swapped: bool = False,
-    on_cpu: bool = False,
     masks_matrix: bool = False,
 ) -> jax.Array:
     """`masks_matrix` makes the gradient of what lies beyond `rows` 0, whatever `x` holds."""
@@ -138,17 +148,14 @@ def reference(
         a, axes = _within_rows(a, axes, operands, form)
     if limits_depth:
         x, _ = _within_rows(x, form.axes.x, operands, form)
-    if on_cpu and not RUNS_BATCHED_BF16_DOTS and not is_algorithm(form.precision):
-        is_batched = bool(only(only(axes, form.axes.x), form.out_axes))
-        if is_batched and a.dtype == jnp.bfloat16:
-            a, x = a.astype(dtype), x.astype(dtype)
     is_bfloat16 = a.dtype == operands.x.dtype == form.out_dtype == jnp.bfloat16
-    if on_cpu and is_bfloat16 and not multiply_sum and operands.alpha is operands.y is None:
-        dtype = form.out_dtype  # XLA's CPU dot sums in f32 anyway, and is faster when not asked to.
+    is_last_step = not multiply_sum and operands.alpha is operands.y is None
+    if isinstance(device, Cpu) and is_bfloat16 and is_last_step:
+        dtype = form.out_dtype  # It is summed in f32 anyway, and sooner if XLA isn't asked to.
     if multiply_sum:
         total = _multiply_sum(a, axes, x, form, dtype)
     else:
-        total = _dot(a, axes, x, form, dtype, swapped)
+        total = _dot(a, axes, x, form, dtype, swapped, device)
     if operands.rows is not None and not limits_depth:
         total, _ = _within_rows(total, form.out_axes, operands, form)
     return finish(total, operands, form)

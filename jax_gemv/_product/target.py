@@ -10,8 +10,9 @@ from jax_gemv._util import jax_internals
 def target_device(ctx: mlir.LoweringRuleContext) -> Device:
     platforms = jax_internals.platforms(ctx)
     if jax_internals.is_for_export(ctx) or len(platforms) > 1:
-        return Other("any device", "an exported function holds only XLA's own operations")
+        why = "an exported function holds only XLA's own operations"
+        return Other("any device", why, is_cpu="cpu" in platforms, is_exported=True)
     if jax_internals.is_moved_to_host():
-        return Other("the host", "compute_on moves the product off the device")
+        return Other("the host", "compute_on moves the product off the device", is_cpu=True)
     recorder = settings.explanation.value
     return (recorder and recorder.device) or native.device_of(platforms[0])

@@ -41,9 +41,21 @@ class Other:
 
     name: str
     reason: str
+    is_cpu: bool = False
+    """Whether XLA's CPU back end may run the product."""
+    is_exported: bool = False
 
 
 Device = Cpu | Gpu | Other
+
+
+def is_cpu(device: Device | None) -> bool:
+    return isinstance(device, Cpu) or (isinstance(device, Other) and device.is_cpu)
+
+
+def is_exported(device: Device | None) -> bool:
+    return isinstance(device, Other) and device.is_exported
+
 
 # From NVIDIA's datasheets and the CUDA programming guide's table of limits.
 GPUS = {

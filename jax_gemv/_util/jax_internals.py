@@ -286,11 +286,11 @@ def register_partitioner(
 # What XLA does on a CPU
 
 
-MULTIPLIES_BF16_IN_PLACE = jax.__version_info__ >= (0, 11, 2)
-"""With AMX, in a dot of bf16 matrices into f32. Before that, XLA widened them first."""
+SUMS_BF16_DOTS_IN_F32 = jax.__version_info__[:2] != (0, 11)
+"""On 0.11 some are summed in bf16, or fail to run. `safe_dot` has the cause."""
 
-RUNS_BATCHED_BF16_DOTS = jax.__version_info__[:2] != (0, 11)
-"""On 0.11 some have the error of a sum in bf16, or fail to run if they are asked for f32."""
+MULTIPLIES_BF16_IN_PLACE = jax.__version_info__ >= (0, 12)
+"""With AMX, in a dot of bf16 matrices into f32. Before that they are widened first."""
 
 
 # Other interpreters of jaxprs

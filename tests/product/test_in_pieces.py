@@ -1,4 +1,4 @@
-"""On a GPU, XLA's dot gets a matrix that it would write out in pieces."""
+"""XLA's dot gets a matrix that it would write out in pieces."""
 
 import jax
 import numpy as np
@@ -10,8 +10,8 @@ from oracle import bf16, normal
 import jax_gemv
 from jax_gemv import matvec, vecmat
 from jax_gemv._planning.heuristic import restore
+from jax_gemv._planning.kernels import base
 from jax_gemv._planning.kernels.base import XLA_DOT
-from jax_gemv._planning.kernels.cuda import xla
 from jax_gemv._planning.tuning import pinned
 from jax_gemv._product.plan import decisions
 
@@ -19,7 +19,7 @@ from jax_gemv._product.plan import decisions
 @pytest.fixture
 def in_pieces(monkeypatch):
     """Runs a function's product as a dot, on pieces of a few rows."""
-    monkeypatch.setattr(xla, "PIECE_BYTES", 20000)
+    monkeypatch.setattr(base, "PIECE_BYTES", 20000)
 
     def run(fn, *args):
         with EMULATOR.active():

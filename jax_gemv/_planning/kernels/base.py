@@ -14,6 +14,9 @@ XLA_SWAPPED_DOT = {"multiply_sum": 0, "swapped": 1}
 """The same with its operands in the other order, for which a CPU has other code."""
 XLA_MULTIPLY_SUM = {"multiply_sum": 1}
 """The `xla` kernel as a broadcast multiply and a sum, which XLA fuses with its neighbours."""
+PIECE_BYTES = 16 << 20
+"""Derived: XLA's dot gets a matrix that must be written out in pieces of this size. One stays in an
+H100's L2 until it is read, and with a few dozen vectors its GEMM outlasts its launches."""
 
 
 @dataclass(frozen=True)

@@ -235,7 +235,9 @@ def is_memory_bound(p: Problem) -> bool:
 def runs_on_amx(p: Problem, cpu: Cpu) -> bool:
     """Whether XLA's dot does, reading the matrix as it lies."""
     is_bf16 = p.format.name == p.x_dtype == "bfloat16"
-    return cpu.xla_has_amx and is_bf16 and p.vectors > 1 and not (p.in_place or p.limited)
+    is_interleaved = p.batch > 1 and p.matrix_stride < p.rows * p.row_stride
+    is_copied = p.in_place or p.limited or is_interleaved
+    return cpu.xla_has_amx and is_bf16 and p.vectors > 1 and not is_copied
 
 
 def _is_unrolled_by_xla(p: Problem) -> bool:

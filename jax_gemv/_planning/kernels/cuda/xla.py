@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jax_gemv._planning.kernels.base import XLA_DOT, XLA_MULTIPLY_SUM, Kernel, Launch, restore_xla
+from jax_gemv._planning.kernels.base import (
+    PIECE_BYTES,
+    XLA_DOT,
+    XLA_MULTIPLY_SUM,
+    Kernel,
+    Launch,
+    restore_xla,
+)
 from jax_gemv._planning.kernels.cuda.cost import (
     LAUNCH_SECONDS,
     MEMORY_SECONDS,
@@ -42,9 +49,6 @@ TABLE_INSTRUCTIONS = 12
 # Derived: a product of so few weights is a handful of operations for each result. XLA fuses it into
 # its neighbours, and it costs no launch of its own.
 FUSED_WEIGHTS = 256
-# Derived: the dot gets a matrix that must be written out in pieces of this size. One stays in an
-# H100's L2 until it is read, and with a few dozen vectors its GEMM outlasts its launches.
-PIECE_BYTES = 16 << 20
 # Derived: a limit that grows from no rows to all leaves half of them on average, and XLA reads them
 # all. Our own estimates are for all rows, so XLA's are scaled instead.
 LIMITED_FACTOR = 2
