@@ -1,7 +1,7 @@
 """Finds `Aᴴ (w * (A x))` among a jaxpr's rewritten equations, and makes it one product.
 
 By now each product reads its matrix's source, so however the two were spelled, they name one array.
-What lies between them must be elementwise, so it multiplies by whatever it makes of ones.
+What lies between them must be elementwise, and its factors become those of the one product.
 """
 
 import collections
@@ -18,8 +18,8 @@ from jax.extend.core import JaxprEqn, Literal, primitives
 from jax_gemv._accelerate.body import Stage
 from jax_gemv._accelerate.scope import Scope, inlined
 from jax_gemv._product.folding import cast_can_be_skipped
-from jax_gemv._product.form import Form, align, cast, only, sum_dtype, without
-from jax_gemv._product.gram import GramForm, gram
+from jax_gemv._product.form import GAINS, Form, align, cast, only, sum_dtype, without
+from jax_gemv._product.gram import Factor, GramForm, gram
 from jax_gemv._product.primitive import product_p
 from jax_gemv._product.sharding import explicit_axes
 from jax_gemv._util.jax_internals import opened, regions
@@ -31,17 +31,27 @@ _MOVES = (*_RESHAPES, lax.transpose_p, lax.conj_p, lax.copy_p)
 _SCALINGS = (lax.mul_p, lax.div_p, lax.neg_p)
 
 
+class _Scaling(NamedTuple):
+    """One factor of the pair."""
+
+    how: Factor
+    axes: str
+    """Those of the array that it scales, or none for a scalar."""
+    shape: tuple[int, ...]
+    conjugated: bool
+    """By the steps that follow it."""
+
+
 class _Pair(NamedTuple):
     """The two products, in the first one's letters. Axes of length 1 have none."""
 
     first: Form
     second: Form
-    weight_axes: str
     out_axes: str
     conjugates: bool
     """Whether the steps between the products do."""
-    has_real_weights: bool
-    """If not, they are all the same complex number."""
+    negates: bool
+    scalings: tuple[_Scaling, ...]
     dtype: np.dtype
 
 
@@ -98,17 +108,19 @@ def _long(values: Sequence[Any], atom: Any) -> list[Any]:
 
 
 def _is_plain(eqn: JaxprEqn) -> bool:
-    """Whether it is the product of a whole dense matrix and its vectors, and no more."""
-    if eqn.primitive is not product_p or len(eqn.invars) != 2:
+    """Whether it is the product of a whole dense matrix and its vectors, with scalars at most."""
+    if eqn.primitive is not product_p:
         return False
     form, avals = eqn.params["form"], [_aval(atom) for atom in (*eqn.invars, *eqn.outvars)]
+    if len(form.axes.without(GAINS).present()) != 2 or any(form.axes.group(GAINS).values()):
+        return False
     if form.format or form.kernel or form.symmetry or form.weak_type:
         return False
     if any(explicit_axes(aval.sharding.mesh) for aval in avals):
         return False
     if not all(isinstance(size, int) and size > 0 for aval in avals for size in aval.shape):
         return False
-    is_whole = form.covers(form.axes.fill(avals[:2]))
+    is_whole = form.covers(form.axes.fill(avals[:-1]))
     return is_whole and all(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in avals)
 
 
@@ -118,8 +130,6 @@ def _linear_operands(eqn: JaxprEqn) -> list[Any]:
         return []
     operand, out = eqn.invars[0], _aval(eqn.outvars[0])
     if eqn.primitive in _SCALINGS:
-        if out.dtype == np.float16:  # The factors by themselves may be beyond its range.
-            return []
         factors = eqn.invars if eqn.primitive is lax.mul_p else [operand]
         return [v for v in factors if (_aval(v).shape, _aval(v).dtype) == (out.shape, out.dtype)]
     if eqn.primitive is lax.convert_element_type_p:
@@ -134,7 +144,7 @@ def _linear_operands(eqn: JaxprEqn) -> list[Any]:
 
 def _named(eqn: JaxprEqn) -> Form:
     """A product's form, without its axes of length 1."""
-    form, (a, x), (out,) = eqn.params["form"], eqn.invars, eqn.outvars
+    form, (a, x, *_), (out,) = eqn.params["form"], eqn.invars, eqn.outvars
     axes = {"a": "".join(_long(form.axes.a, a)), "x": "".join(_long(form.axes.x, x))}
     return form.with_axes(**axes).replace(out_axes="".join(_long(form.out_axes, out)))
 
@@ -146,14 +156,35 @@ def _groups(form: Form) -> tuple[str, str, str]:
     return only(shared, form.out_axes), free, without(shared, form.out_axes)
 
 
-def _as_pair(chain: list[JaxprEqn], last: JaxprEqn, flow: _Flow) -> _Pair | None:
-    """None unless `last` takes the adjoint of the matrix that `chain` starts with, as it lies."""
+def _gains(eqn: JaxprEqn, place: Any, conjugated: bool) -> list[tuple[_Scaling, Any]]:
+    form = eqn.params["form"]
+    return [
+        (_Scaling(Factor(place, name in form.divisors), "", (), conjugated), atom)
+        for name, atom in form.axes.fill(eqn.invars).group(GAINS).items()
+    ]
+
+
+def _conjugates(steps: Sequence[JaxprEqn]) -> bool:
+    return sum(step.primitive is lax.conj_p for step in steps) % 2 == 1
+
+
+def _as_pair(chain: list[JaxprEqn], last: JaxprEqn, flow: _Flow) -> tuple[_Pair, list[Any]] | None:
+    """The pair and its factors, if `last` takes the adjoint of `chain`'s matrix as it lies."""
     first, second = _named(chain[0]), _named(last)
     matrices = [_aval(eqn.invars[0]) for eqn in (chain[0], last)]
     if matrices[0].shape != matrices[1].shape or first.precision != second.precision:
         return None
-    axes = first.out_axes
-    for step in chain[1:]:
+    axes, conjugates = first.out_axes, _conjugates(chain)
+    scalings = _gains(chain[0], "first", conjugates)
+    for i, step in enumerate(chain[1:], 1):
+        if step.primitive in (lax.mul_p, lax.div_p):
+            (factor,) = (atom for atom in step.invars if atom is not chain[i - 1].outvars[0])
+            is_scalar, shape = _aval(factor).size == 1, _aval(step.outvars[0]).shape
+            if not is_scalar and not flow.is_real(factor):
+                return None
+            how = Factor("between", step.primitive is lax.div_p)
+            over = ("", ()) if is_scalar else (axes, shape)
+            scalings.append((_Scaling(how, *over, _conjugates(chain[i:])), factor))
         if step.primitive is lax.transpose_p:
             old = dict(
                 zip(_long(range(_aval(step.invars[0]).ndim), step.invars[0]), axes, strict=True)
@@ -171,26 +202,19 @@ def _as_pair(chain: list[JaxprEqn], last: JaxprEqn, flow: _Flow) -> _Pair | None
         return None
     if first.axes.a != batch + free + summed:
         return None
-    conjugates = sum(step.primitive is lax.conj_p for step in chain) % 2 == 1
     if matrices[0].dtype.kind == "c" and first.conjugated ^ conjugates == second.conjugated:
         return None  # The transpose, which is not the adjoint.
 
-    made = {id(step.outvars[0]) for step in chain}
-    factors = [atom for step in chain[1:] for atom in step.invars if id(atom) not in made]
-    is_real = all(map(flow.is_real, factors))
-    if not is_real and any(_aval(factor).size > 1 for factor in factors):
-        return None
+    scalings += _gains(last, "second", conjugated=False)
+    negates = sum(step.primitive is lax.neg_p for step in chain) % 2 == 1
     out_axes = "".join(map(names.__getitem__, second.out_axes))
     dtype = sum_dtype(*(_aval(atom).dtype for atom in (*chain[0].invars, *last.invars)))
-    return _Pair(first, second, axes, out_axes, conjugates, is_real, dtype)
+    described = tuple(scaling for scaling, _ in scalings)
+    pair = _Pair(first, second, out_axes, conjugates, negates, described, dtype)
+    return pair, [atom for _, atom in scalings]
 
 
-def _ones(like: Any) -> jax.Array:
-    ones, varying = jnp.ones(like.shape, like.dtype), like.manual_axis_type.varying
-    return lax.pcast(ones, tuple(varying), to="varying") if varying else ones
-
-
-def _multiply(pair: _Pair, a: jax.Array, x: jax.Array, weights: jax.Array | None) -> jax.Array:
+def _multiply(pair: _Pair, a: jax.Array, x: jax.Array, factors: list[jax.Array]) -> jax.Array:
     first, second = pair.first, pair.second
     lengths = [size for size in (*a.shape, *x.shape) if size != 1]
     sizes = dict(zip(first.axes.a + first.axes.x, lengths, strict=True))
@@ -207,13 +231,19 @@ def _multiply(pair: _Pair, a: jax.Array, x: jax.Array, weights: jax.Array | None
     is_mirrored = jnp.iscomplexobj(a) and not second.conjugated
     x = vectors(x, first.axes.x, summed).astype(pair.dtype)
     x = x.conj() if is_mirrored != pair.conjugates else x
-    diagonal = None
-    if weights is not None and pair.has_real_weights:
-        diagonal = cast(vectors(weights, pair.weight_axes, free), jnp.finfo(pair.dtype).dtype)
-    out = gram(a.reshape(shape(*batch, free, summed)), x, diagonal, GramForm(first.precision, None))
+
+    def arranged(scaling: _Scaling, factor: jax.Array) -> jax.Array:
+        if scaling.axes:
+            factor = vectors(jnp.broadcast_to(factor, scaling.shape), scaling.axes, free)
+            return cast(factor, jnp.finfo(pair.dtype).dtype)
+        factor = jnp.reshape(factor, (1,)).astype(pair.dtype)
+        return factor.conj() if is_mirrored != scaling.conjugated else factor
+
+    form = GramForm(first.precision, None, tuple(scaling.how for scaling in pair.scalings))
+    factors = list(map(arranged, pair.scalings, factors))
+    out = gram(a.reshape(shape(*batch, free, summed)), x, factors, form)
     out = out.conj() if is_mirrored else out
-    if weights is not None and diagonal is None:
-        out = out * weights.ravel()[0].astype(pair.dtype)
+    out = -out if pair.negates else out
     out = align(out.reshape(shape(*front, *summed)), front + summed, pair.out_axes)
     return cast(out.reshape(second.out_shape), second.out_dtype)
 
@@ -248,16 +278,13 @@ def fuse(eqns: list[JaxprEqn], outvars: Sequence[Any], scope: Scope) -> list[Jax
         if (
             chain is None
             or id(chain[0]) in replaced
-            or (pair := _as_pair(chain, last, flow)) is None
+            or (found := _as_pair(chain, last, flow)) is None
         ):
             continue
         first = chain[0]
         if flow.root(first.invars[0])[1] != is_frozen and scope.rewriter.stage is not Stage.FINAL:
             continue
-        weights = last.invars[1] if any(step.primitive in _SCALINGS for step in chain) else None
-        if weights is None:
-            replaced |= {id(step): [] for step in chain}
-        else:
-            replaced[id(first)] = scope.traced(first, _ones, _aval(first.outvars[0]))
-        replaced[id(last)] = scope.traced(last, _multiply, pair, *first.invars, weights)
+        pair, factors = found
+        replaced |= {id(step): [] for step in chain}
+        replaced[id(last)] = scope.traced(last, _multiply, pair, *first.invars[:2], factors)
     return [new for eqn in flat for new in replaced.get(id(eqn), [eqn])] if replaced else None

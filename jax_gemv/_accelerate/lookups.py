@@ -79,7 +79,7 @@ def _rows(view: View, axis: int, rows: jax.Array) -> jax.Array:
     taken = taken.transpose([pieces.index(piece) for own in view.axes for piece in own])
     shape = [len(rows) if i == axis else size_of(own) for i, own in enumerate(view.axes)]
     taken = taken.conj() if view.conjugated else taken
-    return scaled(taken.reshape(shape).astype(view.dtype), view)
+    return scaled(taken.reshape(shape), view)
 
 
 def read_slice(static: tuple[int, int], view: View, start: jax.Array) -> jax.Array:

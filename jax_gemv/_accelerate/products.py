@@ -13,18 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from jax_gemv._accelerate.view import Piece, View, clamped, scaled, size_of, without_gradients
+from jax_gemv._accelerate.view import Piece, View, clamped, factors, size_of, without_gradients
 from jax_gemv._api import arguments
 from jax_gemv._product.form import (
     EPILOGUE,
+    GAINS,
     SELECTION,
     STACK,
     WEIGHTS,
     Form,
     Operands,
     align,
-    cast,
-    counting,
     letters,
     sum_dtype,
     without,
@@ -58,11 +57,11 @@ def summed_pieces(view: View, form: Form) -> set[Piece]:
 
 def can_read(view: View, form: Form, is_sharded: bool) -> bool:
     """Whether `read` can compute the product that `form` describes for the real array."""
-    has_epilogue = bool(form.axes.group(EPILOGUE))
-    if (view.picks and form.axes.index is not None) or (view.is_scaled and has_epilogue):
+    has_scalars = bool(form.axes.group((*EPILOGUE, *GAINS)))
+    if (view.picks and form.axes.index is not None) or (view.is_scaled and has_scalars):
         return False
     if not is_transpose(view):
-        is_bare = not has_epilogue and not form.axes.group(SELECTION)
+        is_bare = not has_scalars and not form.axes.group(SELECTION)
         if is_sharded or not is_bare or form.kernel:
             return False
     runs, summed = _runs(view, form), summed_pieces(view, form)
@@ -94,28 +93,20 @@ def _is_real(atom: Any) -> bool:
 
 def read(form: Form, view: View, others: Operands) -> jax.Array:
     """The product of `form`, with `view` as its matrix. `others` has the remaining operands."""
-    view, dtype = without_gradients(view), form.out_dtype
+    view = without_gradients(view)
     view = view.conjugate() if form.conjugated else view
     is_complex = not view.is_quantized and jnp.iscomplexobj(view.source)
     form = form.replace(conjugated=view.conjugated and is_complex)
     total = sum_dtype(view.dtype, others.x.dtype)
     if total != np.float32:
         others = others._replace(x=others.x.astype(total))  # The sum's type must stay.
-    if view.is_scaled:  # The unscaled sum may be beyond the range of a narrower result.
-        form = form.replace(out_dtype=sum_dtype(dtype, total))
+    if view.scalars:
+        gains = dict(zip(GAINS, factors(view), strict=False))
+        divisors = (name for name, how in zip(gains, view.scalings, strict=True) if how.divides)
+        form = form.with_axes(**dict.fromkeys(gains, "")).replace(divisors=tuple(divisors))
+        others = others._replace(**gains)
     out = (_read_transpose if is_transpose(view) else _read_pieces)(form, view, others)
-    if not view.is_scaled:
-        return out
-    out = cast(scaled(out, view), dtype)
-    return out if others.rows is None else _zero_where_unread(out, form, others.rows)
-
-
-def _zero_where_unread(out: jax.Array, form: Form, rows: jax.Array) -> jax.Array:
-    """Rows that aren't read count as 0, even beside an infinite scalar."""
-    first: Any = 0
-    if form.limited in form.out_axes:
-        first = counting(out.shape[form.out_axes.index(form.limited)], form.limited, form.out_axes)
-    return jnp.where(first < align(rows, form.axes.rows, form.out_axes), out, 0)
+    return -out if view.negated else out
 
 
 def _flat_stack(

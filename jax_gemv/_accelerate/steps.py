@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, primitives
 from jax_gemv._accelerate.lookups import Lookup
 from jax_gemv._accelerate.view import Scaling, View, whole_axes
 from jax_gemv._product.folding import cast_can_be_skipped
-from jax_gemv._product.form import KERNEL_TYPES
+from jax_gemv._product.form import GAINS, KERNEL_TYPES
 from jax_gemv._product.sharding import explicit_axes
 from jax_gemv._weights.formats import FLOATS
 
@@ -57,6 +57,8 @@ def _cast(view: View, eqn: JaxprEqn) -> View | None:
         return None
     is_undone = not view.is_quantized and not view.scalars and dtype == _aval(view.source).dtype
     is_coarse = (view.is_quantized or view.label is not None) and view.dtype.kind != "c"
+    if view.scalars and jnp.finfo(view.dtype).bits == 64:
+        is_coarse = False  # The scalars may be beyond the range of the narrower type's sums.
     is_exact = cast_can_be_skipped(view.dtype, dtype, x=dtype)  # `read` widens x if it must.
     return view.replace(dtype=dtype) if is_exact or is_undone or is_coarse else None
 
@@ -72,7 +74,7 @@ def _negate(view: View, eqn: JaxprEqn) -> View | None:
 def _scale(view: View, eqn: JaxprEqn) -> View | None:
     scalar, out = eqn.invars[1 - _operand(eqn)], _aval(eqn.outvars[0])
     is_scalar = _aval(scalar).size == 1 and out.shape == view.shape
-    if not is_scalar or view.dtype.name not in KERNEL_TYPES:
+    if not is_scalar or view.dtype.name not in KERNEL_TYPES or len(view.scalars) == len(GAINS):
         return None
     if out.dtype != view.dtype and jnp.finfo(out.dtype).dtype != view.dtype:
         return None  # Only a complex scalar may change the type.

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_gemv._product.form import sum_dtype
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 
 
@@ -222,9 +223,18 @@ def without_gradients(view: View) -> View:
     return view.replace(source=lax.stop_gradient(view.source), scalars=scalars, frozen=None)
 
 
+def factors(view: View) -> list[jax.Array]:
+    """Its scalars, each conjugated if it applies so, and in 32 bits at least."""
+    wide = [jnp.reshape(scalar, ()).astype(sum_dtype(scalar.dtype)) for scalar in view.scalars]
+    return [s.conj() if how.conjugated else s for s, how in zip(wide, view.scalings, strict=True)]
+
+
 def scaled(array: jax.Array, view: View) -> jax.Array:
-    for scalar, how in zip(view.scalars, view.scalings, strict=True):
-        factor = jnp.reshape(scalar, ()).astype(array.dtype)
-        factor = factor.conj() if how.conjugated else factor
+    """A part of the source as that of the view. It is narrowed last, to keep the scalars' range."""
+    if view.scalars:
+        array = array.astype(sum_dtype(array.dtype, view.dtype))
+    for factor, how in zip(factors(view), view.scalings, strict=True):
+        factor = factor.astype(array.dtype)
         array = array / factor if how.divides else array * factor
+    array = array.astype(view.dtype)
     return -array if view.negated else array

@@ -20,7 +20,7 @@ from jax_gemv._api.matvec import broadcast, matvec, vecmat
 from jax_gemv._planning.kernels.cpu_sweeps import GRAM
 from jax_gemv._planning.selection import refused
 from jax_gemv._product.form import KERNEL_TYPES, sum_dtype
-from jax_gemv._product.gram import GramForm, gram
+from jax_gemv._product.gram import Factor, GramForm, gram
 from jax_gemv._product.precision import is_algorithm
 from jax_gemv._product.sharding import explicit_axes
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
@@ -104,7 +104,9 @@ def _gram(options: Options, a: Any, x: Any, weights: Any) -> jax.Array:
         weights = jnp.asarray(weights).astype(jnp.finfo(x.dtype).dtype)
         weights = jnp.broadcast_to(weights, (*weights.shape[:-1], a.shape[-2]))
     x = jnp.broadcast_to(x, (*batch, x.shape[-1]))
-    return gram(a, x, weights, GramForm(options.precision, options.kernel)).astype(out_dtype)
+    factors = [] if weights is None else [weights]
+    form = GramForm(options.precision, options.kernel, (Factor(),) * len(factors))
+    return gram(a, x, factors, form).astype(out_dtype)
 
 
 def _as_two(a: Any, x: jax.Array, weights: Any, options: Options) -> jax.Array:

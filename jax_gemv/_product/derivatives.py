@@ -12,6 +12,7 @@ from jax.interpreters import ad
 from jax_gemv._product.form import (
     ADDEND,
     FACTORS,
+    GAINS,
     STACK,
     WEIGHTS,
     Form,
@@ -42,7 +43,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], form: Form) -> tuple[A
     dtype, sharding = product_dtype(operands, form), jax.typeof(out).sharding
 
     # The product is linear in each of these: in a quantized matrix's scales and offsets together.
-    changes = [{name: moving[name]} for name in moving if name in ("a", "x", "alpha")]
+    linear = {"a", "x", "alpha", *GAINS}.difference(form.divisors)
+    changes = [{name: moving[name]} for name in moving if name in linear]
     if moving.keys() & FACTORS:
         changes.append({name: ad.instantiate_zeros(named[name]) for name in named.keys() & FACTORS})
     unshifted = operands.without(ADDEND)
@@ -58,6 +60,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], form: Form) -> tuple[A
         if name in moving:
             changed = operands._replace(**{name: moving[name]})
             term = _times(form, dtype, (changed.beta, form.axes.beta), (changed.y, form.axes.y))
+            terms.append(_like(term, jax.typeof(out)))
+    for name in form.divisors:
+        if name in moving:
+            change = -moving[name] / getattr(operands, name)
+            term = _times(form, dtype, (change, getattr(form.axes, name)), (out, form.out_axes))
             terms.append(_like(term, jax.typeof(out)))
     if not terms:
         return out, ad.Zero(jax.typeof(out).to_tangent_aval())
@@ -103,8 +110,8 @@ def _transpose(cotangent: Any, arrays: Sequence[Any], form: Form) -> list[Any]:
             scaled = _times(form, dtype, outputs, (operands.alpha, form.axes.alpha))
         cotangents = _increments if _picks_one_matrix(operands, form) else _weight_cotangents
         found |= cotangents(scaled, bare, weights, plain.replace(out_sharding=None))
-    if "alpha" in linear:
-        found["alpha"] = summed_onto("alpha", (product(bare, plain), form.out_axes))
+    for name in linear.keys() & {"alpha", *GAINS}:
+        found[name] = summed_onto(name, (product(bare.without([name]), plain), form.out_axes))
     if "beta" in linear:
         found["beta"] = summed_onto("beta", (operands.y, form.axes.y))
     if "y" in linear:

@@ -43,6 +43,10 @@ class Operands(NamedTuple):
     alpha: Any = None
     beta: Any = None
     y: Any = None
+    gain0: Any = None
+    gain1: Any = None
+    gain2: Any = None
+    gain3: Any = None
 
     def present(self) -> list[Any]:
         return [operand for operand in self if operand is not None]
@@ -76,6 +80,8 @@ SELECTION = ("index", "rows")
 ADDEND = ("beta", "y")
 EPILOGUE = ("alpha", *ADDEND)
 """What is applied to the finished sum."""
+GAINS = ("gain0", "gain1", "gain2", "gain3")
+"""Scalars that multiply or divide the matrix itself, in a product that has no epilogue."""
 
 
 class Symmetry(NamedTuple):
@@ -89,7 +95,7 @@ class Form:
     """All that is static about a product. Axes that the result lacks are summed over.
 
     An axis of `a` may be longer than its letter's size: the product then reads the start of it.
-    The axes of `alpha` and `beta` are among those of `x`; those of `rows`, also the result's.
+    The axes of the scalars are among those of `x`; those of `rows`, also the result's.
     """
 
     axes: Operands
@@ -108,6 +114,8 @@ class Form:
     """The letter of `a` along which only the first `rows` count."""
     symmetry: Symmetry | None = None
     """What the user promises of `a`. It may always be ignored."""
+    divisors: tuple[str, ...] = ()
+    """Those of the gains that divide."""
 
     def __repr__(self) -> str:
         return ",".join(self.axes.present()) + "->" + self.out_axes

@@ -1,14 +1,14 @@
 """The primitive for `aᴴ @ (diagonal * (a @ x))`, with its rules and its lowering.
 
-Its operands are a dense `a` (..., M, K), `x` (..., K) and perhaps a real `diagonal` (..., M). `x`
-has the result's shape and the type of the sums, and the others' batch dimensions broadcast to its.
-Wherever the CPU's kernel can't serve, it is two ordinary products.
+Its operands are a dense `a` (..., M, K), `x` (..., K), and factors: real ones (..., M), or scalars
+(..., 1), which may be complex. `x` has the result's shape and the type of the sums, and the others'
+batch dimensions broadcast to its. Where the CPU's kernel can't serve, it is two ordinary products.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,16 +24,33 @@ from jax_gemv._product.complex_parts import as_real, conjugate_if, from_columns
 from jax_gemv._product.copies import watching
 from jax_gemv._product.fallback import NoKernel
 from jax_gemv._product.folding import fold
-from jax_gemv._product.form import PAIR, PART, Form, Operands, align, letters, with_its_types
+from jax_gemv._product.form import GAINS, PAIR, PART, Form, Operands, align, letters, with_its_types
 from jax_gemv._product.layout import lay_out
 from jax_gemv._product.plan import Plan, noting, record
 from jax_gemv._product.precision import Precision
 from jax_gemv._product.primitive import evaluate_compiled, product, varying_alike
 from jax_gemv._product.target import target_device
+from jax_gemv._runtime import settings
 from jax_gemv._runtime.devices import Cpu, Device
 from jax_gemv._util import jax_internals
 
 gram_p = Primitive("jax_gemv_gram")
+
+
+class Factor(NamedTuple):
+    """How a factor applies. Its place decides only which values on the way must be in range."""
+
+    place: Literal["first", "between", "second"] = "between"
+    """On the first product's matrix, on its result, or on the second one's matrix."""
+    divides: bool = False
+
+    def applied(self, array: jax.Array, factor: jax.Array) -> jax.Array:
+        factor = lax.broadcast_to_rank(factor.astype(array.dtype), array.ndim)
+        return array / factor if self.divides else array * factor
+
+    def mirrored(self) -> "Factor":
+        places: dict[str, Any] = {"first": "second", "between": "between", "second": "first"}
+        return self._replace(place=places[self.place])
 
 
 @dataclass(frozen=True)
@@ -41,10 +58,12 @@ class GramForm:
     precision: Precision
     kernel: str | None
     """None, "cpu_gram" or "xla"."""
+    factors: tuple[Factor, ...] = ()
+    """In the order in which they apply."""
 
 
-def gram(a: jax.Array, x: jax.Array, diagonal: jax.Array | None, form: GramForm) -> jax.Array:
-    return gram_p.bind(*varying_alike([a, x] if diagonal is None else [a, x, diagonal]), form=form)
+def gram(a: jax.Array, x: jax.Array, factors: Sequence[jax.Array], form: GramForm) -> jax.Array:
+    return gram_p.bind(*varying_alike([a, x, *factors]), form=form)
 
 
 def _batch_letters(x: Any) -> str:
@@ -72,16 +91,29 @@ def _inner(a: Any, x: Any, form: GramForm) -> Form:
     )
 
 
-def two_products(a: Any, x: Any, diagonal: Any = None, *, form: GramForm) -> jax.Array:
+def two_products(a: Any, x: Any, *factors: Any, form: GramForm) -> jax.Array:
     there = _inner(a, x, form)
     back = there.with_axes(x=there.out_axes).replace(
         out_axes=there.axes.x, out_shape=x.shape, conjugated=jnp.iscomplexobj(a)
     )
     a = lax.squeeze(a, _named(a, "mk", x)[0])
-    rows = product(Operands(a, x), there)
-    if diagonal is not None:
-        rows = rows * lax.broadcast_to_rank(diagonal.astype(x.dtype), x.ndim)
-    return product(Operands(a, rows), back)
+
+    def at(place: str) -> list[tuple[Factor, jax.Array]]:
+        return [pair for pair in zip(form.factors, factors, strict=True) if pair[0].place == place]
+
+    def multiplied(vectors: jax.Array, own: Form, place: str) -> jax.Array:
+        gains = {}
+        for name, (how, factor) in zip(GAINS, at(place), strict=False):
+            dropped, axes = _named(factor, "m", x)
+            gains[name] = lax.squeeze(factor, (*dropped, -1))
+            own = own.with_axes(**{name: axes[:-1]})
+            own = own.replace(divisors=(*own.divisors, name)) if how.divides else own
+        return product(Operands(a, vectors, **gains), own)
+
+    rows = multiplied(x, there, "first")
+    for how, factor in at("between"):
+        rows = how.applied(rows, factor)
+    return multiplied(rows, back, "second")
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: GramForm) -> tuple[Any, Any]:
@@ -99,18 +131,26 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: GramForm) -> 
         return gram_p.bind(*primals, form=form), functools.reduce(lax.add, map(changed, moving))
 
 
-def _transpose(cotangent: Any, a: Any, x: Any, *diagonal: Any, form: GramForm) -> list[Any]:
-    """The operator is Hermitian, so its transpose is its conjugate."""
+def _transpose(cotangent: Any, a: Any, x: Any, *factors: Any, form: GramForm) -> list[Any]:
+    """But for complex scalars the operator is Hermitian, so its transpose is its conjugate."""
+    found: list[Any] = [None] * (2 + len(factors))
     if type(cotangent) is ad.Zero:
-        return [None] * (2 + len(diagonal))
+        return found
     if ad.is_undefined_primal(a):
         raise TypeError("gram_matvec is not linear in a, so it has no transpose there. Use vjp.")
     with _with_types(form, jax.typeof(a), jax.typeof(cotangent)):
         if ad.is_undefined_primal(x):
-            found = gram_p.bind(a, cotangent.conj(), *diagonal, form=form).conj()
-            return [None, found, *[None] * len(diagonal)]
-        linear = functools.partial(two_products, a, x, form=form)
-        return [None, None, *jax.linear_transpose(linear, diagonal[0].aval)(cotangent)]
+            back = replace(form, factors=tuple(how.mirrored() for how in reversed(form.factors)))
+            conjugates = [factor.conj() for factor in reversed(factors)]
+            found[1] = gram_p.bind(a, cotangent.conj(), *conjugates, form=back).conj()
+            return found
+        (i,) = (i for i, factor in enumerate(factors) if ad.is_undefined_primal(factor))
+
+        def linear(factor: jax.Array) -> jax.Array:
+            return two_products(a, x, *factors[:i], factor, *factors[i + 1 :], form=form)
+
+        (found[2 + i],) = jax.linear_transpose(linear, factors[i].aval)(cotangent)
+        return found
 
 
 def _with_types(form: GramForm, a: Any, x: Any) -> Any:
@@ -134,7 +174,9 @@ def _batch(axis: Any, arrays: Sequence[Any], dims: Sequence[Any], *, form: GramF
     return gram_p.bind(*varying_alike([in_front(i) for i in range(len(arrays))]), form=form), 0
 
 
-def _fused(a: Any, x: Any, diagonal: Any, inner: Form, device: Cpu, is_forced: bool) -> jax.Array:
+def _fused(
+    a: Any, x: Any, diagonal: Any, inner: Form, device: Cpu, is_forced: bool
+) -> tuple[jax.Array, Plan]:
     """`conj(a)` in place of `a` conjugates both `x` and the result."""
     vectors = conjugate_if(inner.conjugated, x)
     operands, real, _ = as_real(Operands(a, vectors), inner.replace(conjugated=False))
@@ -145,7 +187,6 @@ def _fused(a: Any, x: Any, diagonal: Any, inner: Form, device: Cpu, is_forced: b
     (launch,) = GRAM.launches(problem, device)
     if not is_forced and launch.seconds >= general_seconds(problem, device):
         raise NoKernel("two products are estimated to be faster")
-    record(Plan(GRAM.name, launch.note, str(problem)))
 
     if diagonal is not None:
         dropped, axes = _named(diagonal, "m", x)
@@ -156,7 +197,38 @@ def _fused(a: Any, x: Any, diagonal: Any, inner: Form, device: Cpu, is_forced: b
         out = from_columns(align(out, real.axes.x, PAIR + inner.axes.x + PART), conjugated=True)
     elif PAIR in real.axes.x:
         out = lax.complex(out[0], out[1])
-    return conjugate_if(inner.conjugated, out)
+    return conjugate_if(inner.conjugated, out), Plan(GRAM.name, launch.note, str(problem))
+
+
+def _in_range(
+    fused: Callable[..., jax.Array], a: Any, x: Any, factors: Sequence[Any], form: GramForm
+) -> jax.Array:
+    """`fused(x, diagonal)` for any factors, though the kernel takes just one diagonal.
+
+    Scalars that enlarge go first and the others last, so that nothing underflows which wouldn't as
+    written. If something overflows, or the diagonal underflows, it is all done again as written.
+    """
+    pairs = list(zip(form.factors, factors, strict=True))
+    scalars = [(how, factor) for how, factor in pairs if factor.shape[-1] == 1]
+    enlarges = [(abs(factor) >= 1) != how.divides for how, factor in scalars]
+    early = x
+    for (how, factor), is_early in zip(scalars, enlarges, strict=True):
+        early = how.applied(early, jnp.where(is_early, factor, 1))
+
+    diagonal, is_lost = None, False
+    if weights := [(how, factor) for how, factor in pairs if factor.shape[-1] != 1]:
+        shape = jnp.broadcast_shapes(*(factor.shape for _, factor in weights))
+        diagonal, has_no_zero = jnp.ones(shape, jnp.finfo(x.dtype).dtype), jnp.ones(shape, bool)
+        for how, factor in weights:
+            diagonal = how.applied(diagonal, factor)
+            has_no_zero &= lax.broadcast_to_rank(factor != 0, len(shape))
+        is_lost = ((diagonal == 0) & has_no_zero).any()
+
+    out = fused(early, diagonal)
+    for (how, factor), is_early in zip(scalars, enlarges, strict=True):
+        out = how.applied(out, jnp.where(is_early, 1, factor))
+    is_lost |= ~jnp.isfinite(out).all()
+    return lax.cond(is_lost, lambda: two_products(a, x, *factors, form=form), lambda: out)
 
 
 def _check_can_fuse(ctx: mlir.LoweringRuleContext, device: Device, form: GramForm) -> Cpu:
@@ -175,16 +247,28 @@ def _lower_fused(ctx: mlir.LoweringRuleContext, a: Any, *others: Any, form: Gram
     device = _check_can_fuse(ctx, target_device(ctx), form)
     avals: Sequence[Any] = ctx.avals_in
     inner, (dropped, _) = _inner(avals[0], avals[1], form), _named(avals[0], "mk", avals[1])
-    aval = avals[0]
+    source, aval = a, avals[0]
     if not dropped:
-        a, aval, inner = fold(a, aval, avals[1].dtype, inner)
+        source, aval, inner = fold(a, aval, avals[1].dtype, inner)
+    plans = []
 
-    def fused(a: jax.Array, x: jax.Array, diagonal: jax.Array | None = None) -> jax.Array:
-        return _fused(lax.squeeze(a, dropped), x, diagonal, inner, device, form.kernel is not None)
+    def compute(source: jax.Array, a: jax.Array, x: jax.Array, *factors: jax.Array) -> jax.Array:
+        def fused(x: jax.Array, diagonal: jax.Array | None = None) -> jax.Array:
+            matrix, is_forced = lax.squeeze(source, dropped), form.kernel is not None
+            out, plan = _fused(matrix, x, diagonal, inner, device, is_forced)
+            plans.append(plan)
+            return out
 
-    with watching(ctx, [a]) as results:
-        lowering = mlir.lower_fun(fused, multiple_results=False)
-        results += lowering(ctx.replace(avals_in=(aval, *avals[1:])), a, *others)
+        is_diagonal = form.factors == (Factor(),) and factors[0].shape[-1] == a.shape[-2]
+        if not factors or is_diagonal:
+            return fused(x, *factors)
+        return _in_range(fused, a, x, factors, form)
+
+    with watching(ctx, [source]) as results:
+        with settings.explanation(None):  # Only the kernel is listed, and not what backs it up.
+            lowering = mlir.lower_fun(compute, multiple_results=False)
+            results += lowering(ctx.replace(avals_in=(aval, *avals)), source, a, *others)
+        record(plans[0])
     return results
 
 
@@ -200,7 +284,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, form: GramForm) -> Any:
             return mlir.lower_fun(two_products, multiple_results=False)(ctx, *values, form=form)
 
 
-gram_p.def_abstract_eval(lambda a, x, *diagonal, form: x)
+gram_p.def_abstract_eval(lambda a, x, *factors, form: x)
 evaluate_compiled(gram_p)
 ad.primitive_jvps[gram_p] = _jvp
 ad.primitive_transposes[gram_p] = _transpose

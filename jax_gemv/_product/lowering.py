@@ -18,11 +18,13 @@ from jax_gemv._product.complex_parts import as_real
 from jax_gemv._product.copies import watching
 from jax_gemv._product.fallback import NoKernel, on_xla, plan_without_kernel
 from jax_gemv._product.folding import fold, unreshaped
-from jax_gemv._product.form import WEIGHTS, Form, Operands, with_its_types
+from jax_gemv._product.form import GAINS, WEIGHTS, Form, Operands, with_its_types
+from jax_gemv._product.gains import with_gains
 from jax_gemv._product.in_pieces import needs_pieces
 from jax_gemv._product.layout import lay_out
 from jax_gemv._product.left_alone import noted
 from jax_gemv._product.plan import Decision, Plan, record
+from jax_gemv._product.safe_dot import shielded
 from jax_gemv._product.sharding import (
     explicit_axes,
     has_readable_shards,
@@ -122,12 +124,19 @@ def _lower_folded(
     explicit = explicit_axes(sharding.mesh)
     devices = jax_internals.devices_to_split_over(ctx)
     is_automatic = devices > shards(sharding.mesh, explicit)
-    run = functools.partial(_run, device=target_device(ctx))
+    device = target_device(ctx)
+    run = functools.partial(_run, device=device)
 
     def product(*arrays: jax.Array) -> jax.Array:
         operands = form.axes.fill(arrays)
+        operands = operands._replace(x=shielded(operands.x, device))
         if (a := operands.a).shape != shape:
             operands = operands._replace(a=Stored(a, shape, a.dtype))
+        if operands.group(GAINS):
+            return with_gains(on_devices, operands, form, sharding)
+        return on_devices(operands, form)
+
+    def on_devices(operands: Operands, form: Form) -> jax.Array:
         if not is_automatic and not explicit:
             return run(operands, form)
         is_empty = 0 in form.sizes(operands).values()

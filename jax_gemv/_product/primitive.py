@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jax_gemv._product.form import EPILOGUE, STACK, WEIGHTS, Form, Operands, letters
+from jax_gemv._product.form import EPILOGUE, GAINS, STACK, WEIGHTS, Form, Operands, letters
 from jax_gemv._product.lowering import lower
 from jax_gemv._product.sharding import result_sharding
 from jax_gemv._util import jax_internals
@@ -83,7 +83,8 @@ def _batch(axis: Any, arrays: Sequence[Any], dims: Sequence[int | None], *, form
         to_front += form.axes.group(WEIGHTS)
     elif form.kernel and at.get("a") == len(axes["a"]):
         to_front.append("a")  # A forced kernel needs the layout that was written.
-    if "x" not in at and (at.keys() & {"alpha", "beta", "rows"} or at.keys() <= set(EPILOGUE)):
+    per_vector = {"alpha", "beta", "rows", *GAINS}
+    if "x" not in at and (at.keys() & per_vector or at.keys() <= set(EPILOGUE)):
         to_front.append("x")
     for name in to_front:
         operands[name] = batching.bdim_at_front(

@@ -8,6 +8,7 @@ from jax import lax
 
 from jax_gemv._product.form import (
     EPILOGUE,
+    GAINS,
     STACK,
     WEIGHTS,
     Form,
@@ -52,10 +53,16 @@ def _matrix(operands: Operands, form: Form) -> tuple[jax.Array, str]:
     if form.format is not None:
         dtype = jnp.finfo(product_dtype(operands, form)).dtype
         a = codes.dequantize(operands.leaves, FORMATS[form.format], dtype)
-    return a[tuple(slice(sizes[axis]) for axis in axes)], axes
+    a = a[tuple(slice(sizes[axis]) for axis in axes)]
+    for name, gain in operands.group(GAINS).items():
+        own, dtype = getattr(form.axes, name), product_dtype(operands, form)
+        every = without(own, axes) + axes
+        a, gain = align(a, axes, every).astype(dtype), align(gain, own, every).astype(dtype)
+        a, axes = a / gain if name in form.divisors else a * gain, every
+    return a, axes
 
 
-def _within_rows(array: jax.Array, axes: str, operands: Operands, form: Form) -> tuple[Any, str]:
+def within_rows(array: jax.Array, axes: str, operands: Operands, form: Form) -> tuple[Any, str]:
     """`array` with 0 from `rows` on, and its axes, which now include those of `rows`."""
     every = without(form.axes.rows, axes) + axes
     array = align(array, axes, every)
@@ -145,9 +152,9 @@ def reference(
     (a, axes), x, dtype = _matrix(operands, form), operands.x, product_dtype(operands, form)
     limits_depth = operands.rows is not None and form.limited not in form.out_axes
     if limits_depth or (operands.rows is not None and masks_matrix):
-        a, axes = _within_rows(a, axes, operands, form)
+        a, axes = within_rows(a, axes, operands, form)
     if limits_depth:
-        x, _ = _within_rows(x, form.axes.x, operands, form)
+        x, _ = within_rows(x, form.axes.x, operands, form)
     is_bfloat16 = a.dtype == operands.x.dtype == form.out_dtype == jnp.bfloat16
     is_last_step = not multiply_sum and operands.alpha is operands.y is None
     if isinstance(device, Cpu) and is_bfloat16 and is_last_step:
@@ -157,5 +164,5 @@ def reference(
     else:
         total = _dot(a, axes, x, form, dtype, swapped, device)
     if operands.rows is not None and not limits_depth:
-        total, _ = _within_rows(total, form.out_axes, operands, form)
+        total, _ = within_rows(total, form.out_axes, operands, form)
     return finish(total, operands, form)

@@ -32,6 +32,12 @@ def needs_care(lhs: Any, rhs: Any, precision: Any, device: Device | None = None)
     return jnp.bfloat16 in dtypes and not is_wide
 
 
+def shielded(x: jax.Array, device: Device) -> jax.Array:
+    """Vectors that we may transpose, without that reaching a dot of the user's that made them."""
+    is_safe = jax_internals.SUMS_BF16_DOTS_IN_F32 or not is_cpu(device) or x.ndim < 2
+    return x if is_safe else lax.optimization_barrier(x)
+
+
 def safe_dot(
     lhs: jax.Array,
     rhs: jax.Array,
