@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import jax
@@ -10,13 +11,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_gemv._accelerate.deferred import deferred_p, unwrapped
+from jax_gemv._accelerate.lost_state import call_keeping_state
 from jax_gemv._accelerate.rewriter import Rewriter, argument
 from jax_gemv._product.form import Form
 from jax_gemv._product.gram import gram_p, two_products
 from jax_gemv._product.primitive import product_p
 from jax_gemv._product.reference import reference
 from jax_gemv._runtime import settings
-from jax_gemv._util.jax_internals import sparsify_as
+from jax_gemv._util.jax_internals import donated_inputs, sparsify_as
 from jax_gemv._util.static import Static, split
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 from jax_gemv._weights.reshaped_matrix import ReshapedMatrix
@@ -33,8 +35,8 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
     docs/existing-models.md has the details.
 
     Args:
-        fn: It must be pure, as for `jax.jit`, and is compiled likewise: arrays are traced, and
-            other leaves are static.
+        fn: It is compiled as by `jax.jit`: arrays are traced, and other leaves are static. If it
+            updates an argument in place and doesn't return the update, that is an error.
         dequantize: True shows `fn` each quantized matrix among its arguments as an array of
             type `q.dtype`, and a dtype as `q.dequantize(dtype)`. That array is never written out
             where only products and row lookups use it.
@@ -51,18 +53,25 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
     is_flag = isinstance(dequantize, bool | np.bool_)
     dtype = None if is_flag else _float_dtype(dequantize)
 
-    def run(static: Static, arrays: list[jax.Array]) -> tuple[Static, list[jax.Array]]:
+    def run(static: Static, donated: list[Any], kept: list[Any]) -> tuple[Static, list[jax.Array]]:
+        """Each array is in one of the two lists, and None is in its place in the other."""
+        arrays = [other if own is None else own for own, other in zip_longest(donated, kept)]
+
         def call(arrays: list[jax.Array]) -> tuple[Static, list[jax.Array]]:
             args, kwargs = static.fill(arrays)
             if not is_flag or dequantize:
                 args, kwargs = dequantized((args, kwargs), dtype)
-            return split(fn(*args, **kwargs))
+            return split(call_keeping_state(fn, args, kwargs))
 
         jaxpr, (result, _) = jax.make_jaxpr(call, return_shape=True)(arrays)
+        wanted = donated_inputs(jaxpr)
+        if wanted != {i for i, array in enumerate(donated) if array is not None}:
+            raise _OtherDonation(wanted)
         return result, Rewriter().run(jaxpr, arrays, [argument(array) for array in arrays])
 
     run.__name__ = getattr(fn, "__name__", type(fn).__name__)
-    compiled = jax.jit(run, inline=True)
+    compiled = jax.jit(run, inline=True, donate_argnums=1)
+    donations: dict[Static, frozenset[int]] = {}
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> Any:
@@ -71,10 +80,31 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
         sparsify_as(deferred_p, unwrapped)
         # An inlined `jit` gives all its equations the caller's line, and `explain` wants their own.
         call = compiled if settings.explanation.value is None else run
-        result, arrays = call(*split((args, kwargs)))
-        return result.fill(arrays)
+        static, arrays = split((args, kwargs))
+        try:
+            result, out = call(static, *_apart(arrays, donations and donations.get(static)))
+        except _OtherDonation as found:
+            donations[static] = found.inputs
+            result, out = call(static, *_apart(arrays, found.inputs))
+        return result.fill(out)
 
     return accelerated  # type: ignore[return-value]
+
+
+class _OtherDonation(Exception):
+    """Only the outermost `jit` donates, and it must know what to before `fn` is traced."""
+
+    def __init__(self, inputs: frozenset[int]) -> None:
+        self.inputs = inputs
+
+
+def _apart(arrays: list[Any], donated: Any) -> tuple[list[Any], list[Any]]:
+    if not donated:
+        return [], arrays
+    return (
+        [array if i in donated else None for i, array in enumerate(arrays)],
+        [None if i in donated else array for i, array in enumerate(arrays)],
+    )
 
 
 def _plain_product(*arrays: jax.Array, form: Form) -> jax.Array:

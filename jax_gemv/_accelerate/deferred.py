@@ -140,6 +140,7 @@ def _checked(*values: Any, call: Deferred) -> list[Any]:
     return rewriter.run(call.body, call.own(values), call.views.attach(values))
 
 
+jax_internals.cache_weakly(Deferred)  # It holds the user's rules, and all they close over.
 ad.primitive_jvps[deferred_p] = _jvp
 ad.primitive_transposes[deferred_p] = _transpose
 batching.fancy_primitive_batchers[deferred_p] = _batch

@@ -36,7 +36,8 @@ def defer(eqn: JaxprEqn, scope: Scope, body: Any = None, *, is_opaque: bool = Fa
         if not (_is_backward(eqn) or (body and _may_multiply(eqn, scope))):
             return False
         lowered = jax_internals.as_jaxpr(eqn, unused=avals)
-    call = Deferred(original, None if is_opaque else body or original, lowered, views, rewriter)
+    body = None if is_opaque else body or original
+    call = Deferred(original, body, lowered, views, rewriter.for_deferred_calls())
     scope.eqns.append(eqn.replace(primitive=deferred_p, invars=operands, params={"call": call}))
     return True
 

@@ -39,9 +39,20 @@ class Rewriter:
     bodies: dict[Hashable, Body] = field(default_factory=dict)
     traces: dict[Hashable, Any] = field(default_factory=dict)
     forms: dict[Hashable, tuple[int, Form]] = field(default_factory=dict)
+    _next: list["Rewriter"] = field(default_factory=list)
 
     def at(self, stage: Stage) -> "Rewriter":
         return replace(self, stage=stage)
+
+    def for_deferred_calls(self) -> "Rewriter":
+        """One with other caches, which all the calls that this one defers share.
+
+        These caches hold the jaxprs that hold the calls. JAX keeps what it derives from a jaxpr for
+        as long as the jaxpr lives, so a call that held them would keep both alive for good.
+        """
+        if not self._next:
+            self._next.append(Rewriter(on_use=self.on_use))
+        return self._next[0].at(self.stage)
 
     def body(self, jaxpr: Any, views: Views, extras: Sequence[Any]) -> Body:
         """`jaxpr` rewritten for these views of its first inputs, given the extras' types."""

@@ -11,6 +11,7 @@ from jax_gemv._product.copies import with_copies
 from jax_gemv._product.plan import Plan, Recorder
 from jax_gemv._runtime import native, settings
 from jax_gemv._runtime.devices import GPUS, Device
+from jax_gemv._util import jax_internals
 from jax_gemv._util.static import split
 from jax_gemv._util.table import Rows, Tabular
 
@@ -63,7 +64,22 @@ def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Se
         )
     recorder = Recorder(None if device is None else devices[device.lower()])
     platforms = None if device is None else ("cuda" if device.lower() in GPUS else "cpu",)
+    lowered = _lower(fn, args, recorder, platforms)
+    return _Plans(with_copies(recorder.plans, lowered.compiler_ir()))
+
+
+def _lower(fn: Callable[..., Any], args: Any, recorder: Recorder, platforms: Any = None) -> Any:
     with settings.explanation(recorder), jax.disable_jit(False):
         call = jax.jit(lambda static, arrays: split(fn(*static.fill(arrays)))[1])
-        lowered = call.trace(*split(args)).lower(lowering_platforms=platforms)
-    return _Plans(with_copies(recorder.plans, lowered.compiler_ir()))
+        return call.trace(*split(args)).lower(lowering_platforms=platforms)
+
+
+def plans_that_run(fn: Callable[..., Any], *args: Any) -> Sequence[Plan]:
+    """As `explain`, and also each shard's plan under automatic sharding, which takes compiling."""
+    plans = explain(fn, *args)
+    if not any(plan._is_per_shard for plan in plans):
+        return plans
+    recorder = Recorder(None, compiles=True)
+    with jax_internals.kept_out_of_the_cache():
+        _lower(fn, args, recorder).compile()
+    return recorder.plans

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jax_gemv._api.explain import explain
+from jax_gemv._api.explain import plans_that_run
 from jax_gemv._measure import timing
 from jax_gemv._measure.trial import Trial
 from jax_gemv._planning.heuristic import Candidate, candidates, restore
@@ -35,7 +35,7 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Tuning:
     Every candidate, `xla` too, runs on cold random weights, and then the best one's neighbours,
     however the cost model ranks them. One whose result is wrong is dropped with a warning, or
     raises if it is the heuristic's. That stays unless another wins by more than the noise. `fn`
-    itself is only traced, so `args` may be `jax.ShapeDtypeStruct`s, as for `explain`. Products with
+    itself is never run, so `args` may be `jax.ShapeDtypeStruct`s, as for `explain`. Products with
     a forced kernel are skipped, and so are the CPU's symmetric and Gram products.
 
     Example:
@@ -44,16 +44,17 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Tuning:
         ...     jax_gemv.explain(jax_gemv.matvec, a, x)[0].reason.startswith("tuned")
         True
     """
+    plans = plans_that_run(fn, *args)
     found = {
         replace(d.problem, limited=""): d.device
-        for d in decisions(explain(fn, *args))
+        for d in decisions(plans)
         if not d.is_forced and d.problem.structure == "general"
     }
     if not found:
-        warnings.warn(
-            "autotune found no product to tune. For plain `@`, pass jax_gemv.accelerate(fn).",
-            stacklevel=2,
-        )
+        advice = "For plain `@`, pass jax_gemv.accelerate(fn)."
+        if plans:
+            advice = "Each is forced, symmetric, a Gram product, or one that only XLA can compute."
+        warnings.warn(f"autotune found no product to tune. {advice}", stacklevel=2)
     return Tuning(_entry(problem, found[problem]) for problem in progress(list(found)))
 
 

@@ -23,6 +23,7 @@ from jax.interpreters import mlir
 
 from jax_gemv._planning.tuning import entries_in_force
 from jax_gemv._product.form import WEIGHTS, Form, Operands, with_its_types, without
+from jax_gemv._product.plan import Recorder
 from jax_gemv._product.shards import Shards, cuts_groups, runs_of_codes, stored_sizes
 from jax_gemv._runtime import settings
 from jax_gemv._runtime.devices import Device
@@ -46,6 +47,8 @@ class _Placeholder:
     mesh: jax.sharding.AbstractMesh
     automatic_axes: tuple[str, ...]
     """The mesh's others are those of a `shard_map` around the product."""
+    recorder: Recorder | None
+    """What collects the shards' plans."""
 
     @property
     def devices(self) -> int:
@@ -74,6 +77,7 @@ def _key(held: _Placeholder) -> str:
         (held.device, held.platform, held.mesh.shape_tuple, held.automatic_axes),
         entries_in_force(),
         _source_digest(),
+        held.recorder and held.recorder.number,
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
@@ -191,7 +195,7 @@ def _partition(
     local = list(map(_part_of, types, wanted))
     with (
         settings.tuning(held.tunings),
-        settings.explanation(None),
+        settings.explanation(held.recorder),
         with_its_types(form, held.types.present()),
     ):
         module = jax_internals.device_program(program, local, held.mesh, held.platform)
@@ -209,7 +213,9 @@ def _lower(
     avals: Sequence[Any] = ctx.avals_in
     types = form.axes.fill(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
     platform, (mesh, axes) = jax_internals.platforms(ctx)[0], jax_internals.partitioned_mesh(ctx)
-    held = _Placeholder(run, types, form, device, settings.tuning.value, platform, mesh, axes)
+    tunings, recorder = settings.tuning.value, settings.explanation.value
+    recorder = recorder if recorder and recorder.compiles else None
+    held = _Placeholder(run, types, form, device, tunings, platform, mesh, axes, recorder)
     key = _key(held)
     _placeholders[key] = held
     # Split over all devices, this tells each one its number in the tilings.

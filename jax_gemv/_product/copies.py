@@ -60,7 +60,9 @@ def watching(ctx: mlir.LoweringRuleContext, weights: Iterable[Any] = ()) -> Iter
     recorder, results = settings.explanation.value, list[Any]()
     first = len(recorder.plans) if recorder else 0
     yield results
-    for number in range(first, len(recorder.plans) if recorder else 0):
+    if recorder is None or recorder.compiles:  # XLA can't compile the marks.
+        return
+    for number in range(first, len(recorder.plans)):
         plan = recorder.plans[number]
         recorder.plans[number] = dataclasses.replace(
             plan, source=_source(jax_internals.frames(ctx))

@@ -1,6 +1,7 @@
 """What the lowering decided, for `explain` and `autotune`."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -63,6 +64,9 @@ class Recorder:
     device: Device | None
     """What to plan for, instead of the platform's device."""
     plans: list[Plan] = field(default_factory=list)
+    compiles: bool = False
+    """Whether the program is compiled too, for the plans of the shards that XLA chooses."""
+    number: int = field(default_factory=itertools.count().__next__)
 
 
 def record(plan: Plan) -> None:

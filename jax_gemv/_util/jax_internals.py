@@ -19,8 +19,9 @@ import numpy as np
 from jax import lax
 from jax._src import (
     checkify,  # It has no public way to give a primitive a rule.
-    config,  # Only here does a lowering see `compute_on`.
+    config,  # Only here does a lowering see `compute_on`, and a cache's setting have a context.
     core,  # A partitioner's program is lowered with its axis names bound.
+    util,  # It lists the kinds of parameter that JAX's caches don't keep alive.
     xla_bridge,  # It tells a partitioner of each plugin that is loaded.
 )
 from jax._src.interpreters import ad  # A public transpose rule can't see the running sum.
@@ -206,6 +207,11 @@ def partitioned_call(
     ).results
 
 
+def kept_out_of_the_cache() -> contextlib.AbstractContextManager[Any]:
+    """What is compiled meanwhile isn't stored on disk. A hit there would skip the partitioner."""
+    return config.persistent_cache_min_compile_time_secs(math.inf)
+
+
 def device_program(
     fn: Callable[..., Any], types: Sequence[Any], mesh: jax.sharding.AbstractMesh, platform: str
 ) -> bytes:
@@ -387,6 +393,11 @@ def sparsify_as(primitive: Primitive, expand: Callable[..., Any]) -> None:
     sparse.sparse_rules_bcoo[primitive] = sparse.sparse_rules_bcsr[primitive] = rule
 
 
+def cache_weakly(parameter_type: type) -> None:
+    """JAX's caches keep every parameter of an equation alive, unless it has such a type."""
+    util.weakref_cache_key_types.add(parameter_type)
+
+
 def partial_eval_as(primitive: Primitive, expand: Callable[..., list[Any] | None]) -> None:
     """Where only some operands are known, lets `expand(known, *operands)` take its place."""
 
@@ -456,6 +467,19 @@ def live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
     return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0].eqns
 
 
+def donated_inputs(closed: Any) -> frozenset[int]:
+    """Those that it passes to a `jit` which donates them. JAX ignores that inside another `jit`."""
+    jaxpr = opened(closed)
+    donated = {
+        id(atom)
+        for eqn in jaxpr.eqns
+        if eqn.primitive is primitives.jit_p
+        for atom, is_donated in zip(eqn.invars, eqn.params["donated_invars"], strict=True)
+        if is_donated
+    }
+    return frozenset(i for i, var in enumerate(jaxpr.invars) if id(var) in donated)
+
+
 # Control flow
 
 
@@ -475,7 +499,7 @@ def _split(values: Sequence[T], counts: Iterable[int]) -> list[list[T]]:
 def _jit_defaults() -> dict[str, Any]:
     """What a `jit` says of an operand or a result for which nothing was asked."""
     (eqn,) = jax.make_jaxpr(jax.jit(lax.neg))(np.float32(0)).eqns
-    names = "in_shardings", "in_layouts", "donated_invars", "out_shardings", "out_layouts"
+    names = "in_shardings", "in_layouts", "out_shardings", "out_layouts"
     return {name: eqn.params[name][0] for name in names}
 
 
@@ -483,8 +507,8 @@ def regions(eqn: JaxprEqn) -> list[Region] | None:
     """None unless `eqn` is a plain `jit`, a `checkpoint`, `cond`, `while_loop` or linear solve."""
     primitive, params, operands = eqn.primitive, eqn.params, list(eqn.invars)
     if primitive is primitives.jit_p:
-        asked = {name: default for name, default in _jit_defaults().items() if "donat" not in name}
-        if any(value is not default for name, default in asked.items() for value in params[name]):
+        defaults = _jit_defaults().items()
+        if any(value is not default for name, default in defaults for value in params[name]):
             return None
     if primitive in (primitives.jit_p, primitives.remat_p):
         return [Region(operands, [params["jaxpr"]])]
@@ -501,6 +525,12 @@ def regions(eqn: JaxprEqn) -> list[Region] | None:
     return [Region(own, [] if body is None else [body]) for own, body in pairs]
 
 
+def _carried_over(flags: Sequence[bool], eqn: JaxprEqn, operands: list[Any]) -> tuple[bool, ...]:
+    """One flag for each of an equation's operands, as one for each of its new ones."""
+    old = dict(zip(map(id, eqn.invars), flags, strict=True))
+    return tuple(old.get(id(atom), False) for atom in operands)
+
+
 def with_regions(eqn: JaxprEqn, new: Sequence[Region]) -> JaxprEqn:
     primitive, params = eqn.primitive, dict(eqn.params)
     operands = [atom for region in new for atom in region.operands]
@@ -508,13 +538,13 @@ def with_regions(eqn: JaxprEqn, new: Sequence[Region]) -> JaxprEqn:
     bodies = [region.bodies[0] if region.bodies else None for region in new]
     if primitive is primitives.jit_p:
         params["jaxpr"] = bodies[0]
-        for name in ("in_shardings", "in_layouts", "donated_invars"):
+        for name in ("in_shardings", "in_layouts"):
             params[name] = (_jit_defaults()[name],) * len(operands)
+        params["donated_invars"] = _carried_over(params["donated_invars"], eqn, operands)
     elif primitive is primitives.remat_p:
         params["jaxpr"] = bodies[0]
         if isinstance(params["prevent_cse"], tuple):
-            old = dict(zip(map(id, eqn.invars), params["prevent_cse"], strict=True))
-            params["prevent_cse"] = tuple(old.get(id(atom), False) for atom in operands)
+            params["prevent_cse"] = _carried_over(params["prevent_cse"], eqn, operands)
     elif primitive is lax.cond_p:
         params["branches"] = tuple(new[0].bodies)
         operands.insert(0, eqn.invars[0])
