@@ -16,6 +16,7 @@ from jax_gemv._product.form import STACK, WEIGHTS, Form, Operands, product_dtype
 from jax_gemv._product.reference import finish, unfinished
 from jax_gemv._product.shards import Run, runs_of_codes
 from jax_gemv._runtime.devices import Cpu, Device, is_cpu
+from jax_gemv._util.jax_internals import UPDATES_16_BITS_IN_PLACE
 from jax_gemv._weights.formats import FORMATS
 
 GEMM_TILE = 128
@@ -85,6 +86,13 @@ def _axis_to_cut(operands: Operands, form: Form) -> str | None:
     return max(long_enough, key=merit, default=None)
 
 
+def _slice(array: jax.Array, start: Any, length: int, dimension: int) -> jax.Array:
+    if array.dtype == jnp.bfloat16 and not UPDATES_16_BITS_IN_PLACE:
+        # Tied to the loop's counter, the whole array can't be widened before the loop.
+        array, start = lax.optimization_barrier((array, start))
+    return lax.dynamic_slice_in_dim(array, start, length, dimension)
+
+
 def _piece(
     operands: Operands, form: Form, axis: str, start: Any, length: int
 ) -> tuple[Operands, Form]:
@@ -96,10 +104,10 @@ def _piece(
         if dimension < 0 or array.shape[dimension] == 1:
             return array
         if not (stored and name in WEIGHTS):
-            return lax.dynamic_slice_in_dim(array, start, length, dimension)
+            return _slice(array, start, length, dimension)
         per_unit = array.shape[-1] * unit // stored
         first, count = start // unit * per_unit, -(-length // unit) * per_unit
-        return lax.dynamic_slice_in_dim(array, first, count, dimension)
+        return _slice(array, first, count, dimension)
 
     piece = operands.fill(cut(name, array) for name, array in operands.named().items())
     if axis == form.limited:

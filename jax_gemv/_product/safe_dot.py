@@ -1,10 +1,10 @@
 """The one place where a `dot_general` is handed to XLA, so that bf16 is summed in f32.
 
-The XLA of JAX 0.11 leaves a CPU dot in bf16 when its matrix library can take it. A later pass may
-still swap the operands, to absorb a transpose of the result or one that splitting the axes made.
-The library takes no left operand whose first axis is summed, so that dot falls to a routine that
-sums in bf16, and that fails if it is asked for f32. The transpose may lie anywhere downstream, and
-barriers don't stop those that XLA makes itself, so the operands are widened instead.
+Before JAX 0.12, XLA leaves a CPU dot's operands in bf16 when its matrix library can take them. A
+later pass may still swap them, to absorb a transpose of the result, or one that XLA made itself to
+merge axes. The library takes no left operand whose first axis is summed, so that dot falls to a
+routine that fails if it is asked for f32, and on 0.11 sums in bf16 if not. The transpose may lie
+anywhere downstream, and barriers don't stop XLA's own, so the operands are widened instead.
 """
 
 import functools
@@ -23,8 +23,10 @@ _ROUNDS_TO_BF16 = lax.DotAlgorithmPreset.BF16_BF16_F32
 
 def needs_care(lhs: Any, rhs: Any, precision: Any, device: Device | None = None) -> bool:
     """Whether a faulty XLA may get this dot in bf16. An export may be run by any release."""
-    if jax_internals.SUMS_BF16_DOTS_IN_F32 and not is_exported(device):
+    if jax_internals.MULTIPLIES_BF16_IN_PLACE and not is_exported(device):
         return False
+    if device is None and jax.default_backend() != "cpu":
+        return False  # A choice by platform would be a `cond`, which costs memory in a gradient.
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return precision == _ROUNDS_TO_BF16
     dtypes = lhs.dtype, rhs.dtype
@@ -34,7 +36,7 @@ def needs_care(lhs: Any, rhs: Any, precision: Any, device: Device | None = None)
 
 def shielded(x: jax.Array, device: Device) -> jax.Array:
     """Vectors that we may transpose, without that reaching a dot of the user's that made them."""
-    is_safe = jax_internals.SUMS_BF16_DOTS_IN_F32 or not is_cpu(device) or x.ndim < 2
+    is_safe = jax_internals.MULTIPLIES_BF16_IN_PLACE or not is_cpu(device) or x.ndim < 2
     return x if is_safe else lax.optimization_barrier(x)
 
 
@@ -65,6 +67,6 @@ def safe_dot(
         lhs, rhs = (side.astype(wide) for side in sides)
         return dot(lhs, rhs, precision=lax.Precision.HIGHEST).astype(dtype)
 
-    if is_cpu(device) and not is_exported(device):
+    if device is None or (is_cpu(device) and not is_exported(device)):
         return widened(lhs, rhs)
     return lax.platform_dependent(lhs, rhs, cpu=widened, default=as_given)

@@ -292,18 +292,15 @@ def register_partitioner(
 # What XLA does on a CPU
 
 
-SUMS_BF16_DOTS_IN_F32 = jax.__version_info__[:2] != (0, 11)
-"""On 0.11 some are summed in bf16, or fail to run. `safe_dot` has the cause."""
-
 MULTIPLIES_BF16_IN_PLACE = jax.__version_info__ >= (0, 12)
-"""With AMX, in a dot of bf16 matrices into f32. Before that they are widened first."""
+"""In any dot, with AMX if there is any. Before that, `safe_dot` has to widen the operands."""
 
 
 # Other interpreters of jaxprs
 
 
 UPDATES_16_BITS_IN_PLACE = jax.__version_info__ >= (0, 11)
-"""Before that, XLA on a CPU widens a whole bf16 array to update a part of it."""
+"""Before that, XLA on a CPU widens a whole bf16 array to update or slice a part of it."""
 
 
 @dataclass(frozen=True)

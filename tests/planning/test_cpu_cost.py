@@ -74,6 +74,18 @@ def test_amx_gets_many_bf16_vectors_unless_xla_would_copy(x_dtype, options, kern
     assert candidates(problem, Cpu("avx512", 2, xla_has_amx=True))[0].kernel == kernel
 
 
+@pytest.mark.parametrize("heads_axis", [0, 1], ids=["stacked", "interleaved"])
+def test_a_batch_of_bf16_matrices_is_not_widened_for_amx(monkeypatch, heads_axis):
+    monkeypatch.setattr(native.load("_cpu"), "has_amx", lambda: True)
+    monkeypatch.setattr(native, "xla_has_amx", xla_has_amx.__wrapped__)
+    fn = jax.vmap(jax_gemv.matvec, (heads_axis, 0))
+    a = jax.ShapeDtypeStruct(np.insert([1024, 1024], heads_axis, 4), oracle.bf16)
+    x = jax.ShapeDtypeStruct((4, 16, 1024), oracle.bf16)
+    (plan,) = jax_gemv.explain(fn, a, x)
+    assert (plan.kernel == "xla") == (heads_axis == 0 and jax.__version_info__ >= (0, 12))
+    assert plan.copied_bytes == 0
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_many_bf16_vectors_are_right_and_copy_nothing_on_this_processor(
     monkeypatch, rng, transposed

@@ -18,6 +18,7 @@ from sharded_programs import SPLITS, collectives
 
 import jax_gemv
 from jax_gemv import accelerate, gemv, matvec, vecmat
+from jax_gemv._measure import autotuning
 from jax_gemv._planning import heuristic
 from jax_gemv._planning.tuning import pinned
 from jax_gemv._product.plan import decisions
@@ -348,6 +349,20 @@ def test_a_tuning_applies_to_the_shards(cpu, rng):
     run(cpu, "cpu_dot", matvec, place(a, ALL), x)
     with pinned(shard.device, {shard.problem: xla}):
         oracle.assert_matvec(run(cpu, "xla", matvec, place(a, ALL), x)[0], a, x)
+
+
+def test_autotune_finds_the_shards_products(cpu, monkeypatch):
+    def estimated(problem, device):
+        (entry,) = pinned(device, {problem: heuristic.candidates(problem, device)[0]})._entries
+        return entry
+
+    monkeypatch.setattr(autotuning, "_entry", estimated)
+    a, x = place(np.ones((1024, 512), bf16), "d", "e"), np.ones(512, f32)
+    for fn in (matvec, matvec, accelerate(lambda a, x: a @ x)):
+        (entry,) = jax_gemv.autotune(fn, a, x)._entries
+        assert (entry.problem.outputs, entry.problem.depth) == (512, 256)
+    with pytest.warns(UserWarning, match="Each is forced"):
+        jax_gemv.autotune(dot, a, x)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)

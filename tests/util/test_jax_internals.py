@@ -1,5 +1,8 @@
 """One test for each thing that we assume about JAX's undocumented parts."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -287,3 +290,30 @@ def test_partial_evaluation_takes_an_expansion_for_a_primitive():
     double_p = doubling()
     jax_internals.partial_eval_as(double_p, lambda known, a: 2 * a)
     assert (jax.linear_transpose(double_p.bind, A)(A)[0] == 2).all()
+
+
+def test_a_transposed_bf16_dot_is_right_where_we_rely_on_it():
+    if not jax_internals.MULTIPLIES_BF16_IN_PLACE:
+        pytest.skip("this release's bf16 dots are widened")
+    a = np.ones((32, 1024), jnp.bfloat16)
+    with jax.default_device(jax.devices("cpu")[0]):
+        for dtype in (None, np.float32):
+            dot = jax.jit(lambda a, b, dtype=dtype: jnp.dot(a, b, preferred_element_type=dtype).T)
+            assert (dot(a, np.ones((1024, 200), jnp.bfloat16)) == 1024).all()
+
+
+def test_a_jit_shows_what_it_donates():
+    traced = jax.make_jaxpr(lambda a, b: jax.jit(lax.add, donate_argnums=0)(b, a))(A, A)
+    assert jax_internals.donated_inputs(traced) == {1}
+
+
+def test_a_parameter_can_be_kept_out_of_jaxs_caches():
+    class Parameter:
+        pass
+
+    jax_internals.cache_weakly(Parameter)
+    parameter = Parameter()
+    jax.eval_shape(lambda a, look=parameter: probe_p.bind(a, look=look), A)
+    parameter = weakref.ref(parameter)
+    gc.collect()
+    assert parameter() is None
