@@ -104,7 +104,7 @@ def _config(method, **settings):
 def gptq(rng, shape=(32, 128), bits=4, size=32, version=1, act_order=False, symmetric=False):
     columns, groups = _groups(rng, shape[1], size, act_order)
     codes, scales = rng.integers(0, 2**bits, shape), _factors(rng, (shape[0], groups), "f2")
-    stored = rng.integers(0, 2**bits, scales.shape)
+    stored = rng.integers(0, 2**bits - (version == 1), scales.shape)  # All ones are ambiguous.
     if symmetric:
         stored[:] = 2 ** (bits - 1) - (version == 1)
     zeros = stored + (version == 1)

@@ -47,6 +47,7 @@ def small_gguf(path):
 
 
 def small_saved(path):
+    path.unlink(missing_ok=True)  # `save` would keep a file that an earlier example damaged.
     rng = np.random.default_rng(0)
     q = oracle.Quantized(rng, (2, 64), "uint3", 32).permute(rng).q
     tree = {"weight": q, "heads": ReshapedMatrix(q, (2, 2, 32), (1, 0, 2))}
@@ -110,14 +111,14 @@ def test_a_file_that_is_cut_anywhere(tmp_path, write):
         (b"tokens", 8, "Q", 2**60, "header ends at byte"),
         (b"tokens", 16, "Q", 2**64 - 1, "header ends at byte"),
         (b"numbers", 8, "Q", 2**60, "header ends at byte"),
-        (b"numbers", 4, "I", 77, "77 is not a valid GGUFValueType"),
-        (b"weight", 0, "I", 2**31, "header ends at byte"),
+        (b"numbers", 4, "I", 77, "its type of value, number 77, is unknown"),
+        (b"weight", 0, "I", 2**31, "claims 2147483648 dimensions, but the limit is 8"),
         (b"weight", 4, "Q", 100, "tensor 'weight': its rows of 100 aren't whole Q4_K blocks"),
         (b"weight", 12, "Q", 2**30, "tensor 'weight': it ends at byte"),
         (b"weight", 12, "Q", 2**63, "tensor 'weight': its shape.* is too large"),
         (b"weight", 12, "Q", 0, "tensor 'weight': .* needs rows and columns"),
         (b"weight", 20, "I", 99, "tensor 'weight': its GGUF type, number 99, is unknown"),
-        (b"weight", 20, "I", 9, "tensor 'weight': its GGUF type, Q8_1, isn't supported"),
+        (b"weight", 20, "I", 41, "tensor 'weight': its GGUF type, Q1_0, isn't supported"),
         (b"weight", 24, "Q", 2**64 - 32, "tensor 'weight': it ends at byte"),
         (b"weight", 24, "Q", 0, "tensor 'weight': its offset, 0, is unaligned or in another"),
     ],

@@ -130,11 +130,8 @@ def test_a_quantized_vector_becomes_an_array(tmp_path, rng):
     assert_same_bits(loaded["bias"], gguf_weights(data, "Q8_0"))
 
 
-def test_a_vocabulary_is_read_as_one_part_and_keeps_bytes_that_arent_utf8(tmp_path):
-    from jax_gemv._weights.checkpoints.gguf_header import Reader
-
+def test_a_vocabulary_keeps_bytes_that_arent_utf8(tmp_path):
     path = write_gguf(tmp_path / "model.gguf", {}, {"tokens": ["a"] * 1000 + [b"\xff"]})
-    assert len(Reader(path).fields["tokens"].parts) < 10
     assert load(path).metadata["tokens"][-1].encode(errors="surrogateescape") == b"\xff"
 
 

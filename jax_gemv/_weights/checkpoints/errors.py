@@ -54,6 +54,15 @@ def json_object(text: str | bytes) -> dict[str, Any]:
     return document
 
 
+def json_file(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file. A link that leads nowhere is an error."""
+    if not path.exists() and not path.is_symlink():
+        return {}
+    with within(path.name):
+        first_bytes(path)
+        return json_object(path.read_bytes())
+
+
 def field(record: dict[str, Any], key: str, kind: type, default: Any = _REQUIRED) -> Any:
     """A value of the given type from a header or a config. JSON's null counts as absent."""
     value = record.get(key)

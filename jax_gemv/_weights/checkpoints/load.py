@@ -1,10 +1,18 @@
 """`load`: the arrays and quantized matrices of a GGUF file, a safetensors file or a folder."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
-from jax_gemv._weights.checkpoints import folder, gguf_file, names, safetensors_file, saved
+from jax_gemv._weights.checkpoints import (
+    folder,
+    gguf_file,
+    gguf_header,
+    names,
+    safetensors_file,
+    saved,
+)
 from jax_gemv._weights.checkpoints.checkpoint import Checkpoint
 from jax_gemv._weights.checkpoints.contents import Contents
 from jax_gemv._weights.checkpoints.errors import first_bytes, within
@@ -13,7 +21,7 @@ _QUIET_SECONDS = 1
 
 
 def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
-    """Reads a checkpoint without changing a weight. docs/checkpoints.md lists what it reads.
+    """Reads a checkpoint's layers as its writer meant them. docs/checkpoints.md has the kinds.
 
     Args:
         path: A GGUF file or any part of a split one, a safetensors file, or a Hugging Face folder.
@@ -28,7 +36,8 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
         a packed layer become one entry, `<layer>.weight`.
 
     Raises:
-        ValueError: For a file that is missing, damaged or of an unknown kind.
+        ValueError: For a file that is missing, damaged or of an unknown kind, and for a key or a
+            tensor that changes a layer in a way that no matrix can hold.
 
     Example:
         >>> weights = jax_gemv.load("model.gguf")
@@ -49,18 +58,25 @@ def _open(path: Path) -> Contents:
     """A file is known by its first bytes, since a cache may have renamed it."""
     if path.is_dir():
         return folder.read(path)
-    if first_bytes(path).startswith(gguf_file.MAGIC):
+    if first_bytes(path).startswith(gguf_header.MAGIC):
         return gguf_file.read(path)
     tensors, metadata = safetensors_file.read(path)
     if saved.KEY in metadata:
         return saved.read(tensors, metadata)
-    return Contents(safetensors_file.entries(tensors), metadata)
+    return Contents(folder.entries_of_one_file(path, tensors), metadata)
+
+
+def _shared(value: Any) -> Any:
+    """Two loads of a file then share each token, so `jit` compares them by their addresses."""
+    if not isinstance(value, list):
+        return value
+    return [sys.intern(item) if type(item) is str else item for item in value]
 
 
 def _read(contents: Contents) -> Checkpoint:
     from tqdm import tqdm
 
-    checkpoint = Checkpoint(metadata=contents.metadata)
+    checkpoint = Checkpoint(metadata={k: _shared(v) for k, v in contents.metadata.items()})
     total = sum(entry.nbytes for entry in contents.entries.values())
     # `disable=None` shows the bar only on a terminal.
     with tqdm(

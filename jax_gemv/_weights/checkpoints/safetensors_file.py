@@ -42,10 +42,8 @@ DTYPES = {
 _MAX_HEADER = 100_000_000  # The format's own limit.
 
 
-def read(path: Path) -> tuple[Tensors, dict[str, str]]:
-    """Read-only views of the file, and its metadata."""
-    import safetensors
-
+def _header(path: Path) -> tuple[dict[str, Any], np.ndarray, int]:
+    """The header, the mapped file, and the byte at which the header ends."""
     start = first_bytes(path)
     if start.startswith((b"PK\3\4", b"\x80\2")) and start[8:9] != b"{":
         raise ValueError("it is a zip or a pickle, which can run code. Get it as safetensors.")
@@ -58,7 +56,19 @@ def read(path: Path) -> tuple[Tensors, dict[str, str]]:
     with within("the header"):
         if end > _MAX_HEADER:
             raise ValueError(f"its {end} bytes are more than safetensors allows.")
-        header = json_object(data[8:end].tobytes())
+        return json_object(data[8:end].tobytes()), data, end
+
+
+def metadata_of(path: Path) -> dict[str, Any]:
+    """From the header alone, so the tensors may be damaged."""
+    return field(_header(path)[0], METADATA, dict, {})
+
+
+def read(path: Path) -> tuple[Tensors, dict[str, str]]:
+    """Read-only views of the file, and its metadata."""
+    import safetensors
+
+    header, data, end = _header(path)
     tensors = {}
     for name in [name for name in header if name != METADATA]:
         with within(f"tensor {name!r}"):

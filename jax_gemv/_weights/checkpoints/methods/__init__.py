@@ -8,7 +8,7 @@ returns a function from a `Layer` to its matrix.
 import functools
 from typing import Any
 
-from jax_gemv._weights.checkpoints import safetensors_file
+from jax_gemv._weights.checkpoints import leftovers, safetensors_file
 from jax_gemv._weights.checkpoints.contents import Entry
 from jax_gemv._weights.checkpoints.errors import field, within
 from jax_gemv._weights.checkpoints.methods import awq, compressed_tensors, fp8, gptq, mlx, mxfp4
@@ -25,25 +25,44 @@ _METHODS: dict[str, Any] = {
 }
 
 
-def entries(tensors: Tensors, settings: dict[str, Any]) -> dict[str, Entry]:
+def entries(tensors: Tensors, settings: dict[str, Any], config: dict[str, Any]) -> dict[str, Entry]:
     """The parts of each quantized layer become one entry, and other tensors stay as they are."""
     if not settings:
-        if packed := [name for name in tensors if name.endswith((".qweight", ".weight_packed"))]:
-            raise ValueError(
-                f"tensor {packed[0]!r} is packed, but no config.json says how. Download that too."
-            )
+        leftovers.check_no_codes(
+            tensors,
+            "no config.json beside it says how to read them. Download that too. To get the raw "
+            "tensors, use the safetensors package.",
+        )
         return safetensors_file.entries(tensors)
     with within("its quantization config"):
         name = field(settings, "quant_method", str)
         if (method := _METHODS.get(name.lower())) is None:
             raise ValueError(f"the method {name!r} is unknown. These are: {', '.join(_METHODS)}.")
         read = method.reader(settings)
-    rest, found = dict(tensors), {}
+    rest, layers = dict(tensors), {}
     for layer in dict.fromkeys(method.layer_of(*item) for item in tensors.items()):
         if layer is not None:
             parts = {end: rest.pop(layer + end) for end in method.PARTS if layer + end in rest}
-            size = sum(part.nbytes for part in parts.values())
-            found[f"{layer}.weight"] = Entry(functools.partial(read, Layer(layer, parts)), size)
+            layers[layer] = Layer(layer, parts, tensors, config)
+    found = {
+        f"{layer.name}.weight": Entry(
+            functools.partial(read, layer), sum(part.nbytes for part in layer.parts.values())
+        )
+        for layer in layers.values()
+    }
     if twice := found.keys() & rest.keys():
         raise ValueError(f"tensor {min(twice)!r} is there both as an array and packed.")
+    _check_neighbours(rest, layers)
+    leftovers.check_no_codes(rest, f"the config's method, {name!r}, has no such layers.")
+    if method is awq:
+        awq.check_activations(rest)
     return dict(sorted((safetensors_file.entries(rest) | found).items()))
+
+
+def _check_neighbours(rest: Tensors, layers: dict[str, Layer]) -> None:
+    """A module's tensors follow its name after a dot, and a bare parameter's after a `_` too."""
+    for name in rest:
+        for owner in filter(layers.__contains__, leftovers.owners(name, "._")):
+            is_module = all(ending.startswith(".") for ending in layers[owner].parts)
+            if name[len(owner)] == "." or not is_module:
+                leftovers.check(name, f"{owner}.weight")

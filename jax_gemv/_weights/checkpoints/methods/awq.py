@@ -8,11 +8,12 @@ import numpy as np
 
 from jax_gemv._weights.checkpoints.bits import in_order
 from jax_gemv._weights.checkpoints.errors import field
+from jax_gemv._weights.checkpoints.leftovers import changes_layers
 from jax_gemv._weights.checkpoints.methods import gptq
 from jax_gemv._weights.checkpoints.methods.grouped import Grouped, columns_in_groups
 from jax_gemv._weights.checkpoints.methods.layer import FLOATS, Layer, count
 
-PARTS = (".qweight", ".qzeros", ".scales")
+PARTS = (".qweight", ".qzeros", ".scales", ".g_idx")
 layer_of = gptq.layer_of
 
 
@@ -28,6 +29,13 @@ def reader(settings: dict[str, Any]) -> Callable[[Layer], Any]:
         raise ValueError(f"'bits' is {bits}, but AWQ has 4.")
     size = gptq.group_size(settings, "q_group_size" if is_older else "group_size")
     return functools.partial(_read, size)
+
+
+def check_activations(others: dict[str, np.ndarray]) -> None:
+    """Where a layer's input scales can't be fused into the layer before, AutoAWQ stores them."""
+    for name, tensor in others.items():
+        if name.endswith(".scales") and (tensor != 1).any():
+            raise changes_layers(f"tensor {name!r}", "divides the next layer's inputs by it")
 
 
 def _unpack(words: np.ndarray) -> np.ndarray:
@@ -46,5 +54,8 @@ def _read(size: int, layer: Layer) -> Any:
     def codes(rows: slice) -> np.ndarray:
         return _unpack(packed[:, rows.start // 8 : rows.stop // 8])
 
-    grouped = Grouped((8 * words, length), codes, scales.T, columns_in_groups(length, size))
+    columns = columns_in_groups(length, size)
+    if not np.array_equal(layer.parts.get(".g_idx", columns), columns):
+        layer.refuse(".g_idx")
+    grouped = Grouped((8 * words, length), codes, scales.T, columns)
     return grouped.with_zeros(4, _unpack(zeros))

@@ -18,7 +18,7 @@ from jax_gemv._weights.checkpoints.methods.grouped import Grouped, checked_group
 from jax_gemv._weights.checkpoints.methods.layer import FLOATS, Layer, before, count, rows_of
 
 _ENDINGS = ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx", "_global_scale")
-PARTS = tuple(f".weight{ending}" for ending in _ENDINGS)
+PARTS = (*(f".weight{ending}" for ending in _ENDINGS), ".qscale_weight")
 _LAYOUTS = (
     *("dense", "mixed-precision", "naive-quantized", "int-quantized", "float-quantized"),
     *("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
@@ -63,6 +63,7 @@ def _scheme(weights: dict[str, Any]) -> _Scheme:
 
 
 def _read(schemes: list[_Scheme], layer: Layer) -> Any:
+    layer.which(".weight", ".weight_packed")
     fitting, faults = {}, ["the config has no scheme for weights."]
     for scheme in schemes:
         try:
@@ -76,9 +77,14 @@ def _read(schemes: list[_Scheme], layer: Layer) -> Any:
     return next(iter(fitting.values()))()
 
 
+def _scale(layer: Layer) -> str:
+    """Mistral's own files have another name for it."""
+    return layer.which(".weight_scale", ".qscale_weight")
+
+
 def _agree(schemes: dict[_Scheme, Any], layer: Layer) -> bool:
     """Whether they differ only in blocks that are wider than the layer."""
-    scales = layer.parts[".weight_scale"]
+    scales = layer.parts[_scale(layer)]
     by_row = all((scheme.block or (1,))[0] == 1 for scheme in schemes)
     return len({scheme.bits for scheme in schemes}) == 1 and by_row and scales.shape[-1:] == (1,)
 
@@ -93,14 +99,16 @@ def _floats(scheme: _Scheme, layer: Layer) -> Callable[[], Any]:
             scheme, layer, codes.shape, rows_of(codes).view(np.uint8).__getitem__
         ).as_float8
     packed = layer.take(".weight_packed", ("uint8",), ..., None, None)
+    if _has_act_order(layer):
+        layer.refuse(".weight_g_idx")
     size = nvfp4.GROUP if ".weight_global_scale" in layer.parts else 32
     if scheme.block != (1, size) or 2 * packed.shape[-1] % size:
         raise ValueError(f"its FP4 codes aren't in whole groups of {size}, as its parts call for.")
     shape = (*packed.shape[:-1], 2 * packed.shape[-1] // size)
     if size != nvfp4.GROUP:
-        exponents = layer.take(".weight_scale", mxfp4.EXPONENTS, *shape)
+        exponents = layer.take(_scale(layer), mxfp4.EXPONENTS, *shape)
         return functools.partial(mxfp4.matrix, packed, exponents)
-    subscales = layer.take(".weight_scale", ("float8_e4m3fn",), *shape)
+    subscales = layer.take(_scale(layer), ("float8_e4m3fn",), *shape)
     divisor = float(layer.take(".weight_global_scale", FLOATS, ...).item())
     return functools.partial(nvfp4.matrix, packed, subscales, divisor)
 
@@ -115,6 +123,7 @@ def _integers(scheme: _Scheme, layer: Layer) -> Callable[[], Any]:
         stored = layer.take(".weight_packed", ("int32",), ..., None, None)
         shape = tuple(layer.take(".weight_shape", ("int32", "int64"), stored.ndim).tolist())
         layer.take(".weight_packed", ("int32",), *shape[:-1], count(shape[-1] * bits, 32))
+        _check_no_padded_words(stored, bits, shape[-1])
 
     def codes(rows: slice) -> np.ndarray:
         unpacked = in_order(rows_of(stored)[rows], bits)[:, : shape[-1]]
@@ -135,12 +144,28 @@ def _integers(scheme: _Scheme, layer: Layer) -> Callable[[], Any]:
     return functools.partial(grouped.with_zeros, bits, signed + np.int16(2 ** (bits - 1)))
 
 
+def _check_no_padded_words(words: np.ndarray, bits: int, length: int) -> None:
+    """Older versions never split a code between words. In a short row, as many words hold both."""
+    per_word, spare = divmod(32, bits)
+    is_ambiguous = spare and 1 < words.shape[-1] == count(length, per_word)
+    if is_ambiguous and not (words.view(np.uint32) >> (32 - spare)).any():
+        raise ValueError(
+            f"its words hold {per_word} codes of {bits} bits each, as older versions of "
+            "compressed-tensors pack them. That isn't supported."
+        )
+
+
+def _has_act_order(layer: Layer) -> bool:
+    """Without it, older writers fill g_idx with -1."""
+    return bool((layer.parts.get(".weight_g_idx", np.array(-1)) != -1).any())
+
+
 def _grouped(
     scheme: _Scheme, layer: Layer, shape: tuple[int, ...], codes: Callable[[slice], np.ndarray]
 ) -> Grouped:
-    scales, columns = fp8.row_factors(layer, ".weight_scale", fp8.SCALES, shape, scheme.block)
-    # Without act-order, older writers fill g_idx with -1.
-    if (layer.parts.get(".weight_g_idx", np.array(-1)) != -1).any():
+    layer.refuse(".weight_global_scale")
+    scales, columns = fp8.row_factors(layer, _scale(layer), fp8.SCALES, shape, scheme.block)
+    if _has_act_order(layer):
         indices = layer.take(".weight_g_idx", ("int32", "int64"), shape[-1])
         columns = checked_groups(indices, scales.shape[-1])
     return Grouped(shape, codes, fp8.as_floats(scales), columns)

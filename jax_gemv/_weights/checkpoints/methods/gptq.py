@@ -4,6 +4,7 @@
 """
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax_gemv._weights.checkpoints.methods.layer import FLOATS, Layer, before, c
 
 PARTS = (".qweight", ".qzeros", ".scales", ".g_idx")
 _BITS = range(2, 9)
+_PLANAR = (5, 6, 7)
 
 
 def layer_of(name: str, tensor: np.ndarray) -> str | None:
@@ -39,21 +41,47 @@ def reader(settings: dict[str, Any]) -> Callable[[Layer], Any]:
         raise ValueError(f"'bits' is {bits}, but must be from 2 to 8.")
     # "dynamic" changes the settings of the layers that match its patterns. Their shapes tell too.
     widths = [bits, *_BITS] if settings.get("dynamic") else [bits]
-    points: Callable[..., Any] = in_order
-    if layout == "gptq":
-        points = _plus_one_in_words if "gptqmodel:" in str(settings.get("meta")) else _plus_one
+    writer = str(settings.get("meta"))
+    if "gptqmodel:" in writer:
+        if bits in _PLANAR:
+            raise ValueError(f"'bits' is {bits}, which GPTQModel packs in an unsupported layout.")
+        widths = [width for width in widths if width not in _PLANAR]
+    points = _first_version(writer) if layout == "gptq" else in_order
     return functools.partial(_read, widths, group_size(settings), points)
 
 
+def _first_version(writer: str) -> Callable[..., Any]:
+    """It stores each zero point less 1, and libraries differ on what all ones then stand for."""
+    if "gptqmodel:" in writer:
+        return _plus_one_in_words
+    if re.search(r"auto_gptq:0\.[0-4]\.", writer):
+        return _plus_one
+    return _plus_one_wrapped if re.search(r"auto_gptq:0\.[7-9]\.", writer) else _plus_one_if_clear
+
+
 def _plus_one(zeros: np.ndarray, bits: int) -> np.ndarray:
-    """The first version stores each zero point less 1."""
     return in_order(zeros, bits) + np.int16(1)
+
+
+def _plus_one_wrapped(zeros: np.ndarray, bits: int) -> np.ndarray:
+    return _plus_one(zeros, bits) % 2**bits
+
+
+def _plus_one_if_clear(zeros: np.ndarray, bits: int) -> np.ndarray:
+    points = _plus_one(zeros, bits)
+    if (points == 2**bits).any():
+        raise ValueError(
+            f"its qzeros hold {2**bits - 1}, which AutoGPTQ 0.4 reads as a zero point of "
+            f"{2**bits}, and 0.7 as one of 0. Name the writer in the quantization config, as in "
+            """`"meta": {"quantizer": ["auto_gptq:0.7.1"]}`."""
+        )
+    return points
 
 
 def _plus_one_in_words(zeros: np.ndarray, bits: int) -> np.ndarray:
     """GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next one."""
     if 32 % bits:
-        return _plus_one(zeros, bits) % 2**bits
+        return _plus_one_wrapped(zeros, bits)
     ones = np.uint32(sum(1 << start for start in range(0, 32, bits)))
     return in_order(zeros.view(np.uint32) + ones, bits)
 

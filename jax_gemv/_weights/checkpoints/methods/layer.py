@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from types import EllipsisType
+from typing import Any
 
 import numpy as np
 
 FLOATS = ("float16", "bfloat16", "float32")
+_TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,30 @@ class Layer:
     name: str
     parts: dict[str, np.ndarray]
     """By the endings of their names."""
+    tensors: dict[str, np.ndarray]
+    """All of the model's."""
+    config: dict[str, Any]
+
+    def model_size(self, key: str) -> int | None:
+        """One of the language model's sizes, if the config has it."""
+        for part in *(self.config.get(name) for name in _TEXT_CONFIGS), self.config:
+            if isinstance(part, dict) and type(part.get(key)) is int:
+                return part[key]
+        return None
+
+    def which(self, *endings: str) -> str:
+        """The one of these endings that the layer has, or else the first."""
+        found = [ending for ending in endings if ending in self.parts]
+        self.refuse(*found[1:])
+        return (found or endings)[0]
+
+    def refuse(self, *endings: str) -> None:
+        """These parts belong to the method, but the layer's scheme would pass over them."""
+        for ending in endings:
+            if ending in self.parts:
+                raise ValueError(
+                    f"its part {self.name + ending!r} isn't supported beside its other parts."
+                )
 
     def take(
         self, ending: str, dtypes: tuple[str, ...], *shape: int | EllipsisType | None

@@ -25,7 +25,7 @@ def reader(settings: dict[str, Any]) -> Callable[[Layer], Any]:
 
 
 def _read(layer: Layer) -> QuantizedMatrix:
-    blocks, scales = PARTS[2:] if ".blocks" in layer.parts else PARTS[:2]
+    blocks, scales = layer.which("_blocks", ".blocks"), layer.which("_scales", ".scales")
     packed = layer.take(blocks, ("uint8",), ..., None, None, BLOCK // 2)
     exponents = layer.take(scales, EXPONENTS, *packed.shape[:-1])
     return matrix(packed.reshape(*packed.shape[:-2], -1), exponents)
