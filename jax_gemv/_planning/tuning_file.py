@@ -1,13 +1,13 @@
 """The tuning file: a stored format, which docs/tuning.md describes."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import os
 import re
 import typing
-import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,12 @@ from jax_gemv._planning.kernels.cpu_terms import FLOAT, INTEGER
 from jax_gemv._planning.problem import Accuracy, Problem
 from jax_gemv._planning.tuning_entry import Choice, Entry
 from jax_gemv._runtime.devices import Cpu
+from jax_gemv._util import atomic
 from jax_gemv._weights.formats import BLOCK, FLOATS, FORMATS, SCALE_BYTES
 
 VERSION = 2
 _KIND = "jax-gemv tuning"
+_SEARCHED_BYTES = 2**24
 _SIZES = ("outputs", "depth", "row_stride", "matrix_stride", "vectors", "batch")
 _TYPES = ("x_dtype", "out_dtype", "sum_dtype")
 _OTHERS = ("transposed", "group_size", "scale_dtype", "accuracy", "in_place")
@@ -37,31 +39,40 @@ def _record(entry: Entry) -> dict[str, Any]:
     }
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
-    """Writing replaces what is there, which must then be a file: not a pipe or a device."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise ValueError(f"Can't write the tuning file {path}: its folder doesn't exist.")
-    if target.exists() and not target.is_file():
-        kind = "a folder" if target.is_dir() else "not a regular file"
-        raise ValueError(f"Can't write the tuning file {path}: it is {kind}. Name a file.")
-    if not os.access(target.parent, os.W_OK):
-        raise ValueError(f"Can't write the tuning file {path}: its folder is read-only.")
+def check_writable(path: str | os.PathLike[str]) -> Path:
+    """Returns the file to write. What is there must be empty or a tuning file, even a cut one."""
+    with _naming(path):
+        target = atomic.check_writable(path)
+        if target.exists() and target.stat().st_size and not _is_tuning_file(target):
+            raise ValueError(
+                "it exists, and is no tuning file. Choose another name, or remove it first."
+            )
+    return target
+
+
+def _is_tuning_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        text = file.read(_SEARCHED_BYTES).decode("ascii", "ignore")
+    text = text.replace("\0", "")  # An editor may have saved it as UTF-16.
+    return text.lstrip().startswith("{") and bool(re.search(rf'"kind"\s*:\s*"{_KIND}"', text))
+
+
+@contextlib.contextmanager
+def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"Can't write the tuning file {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise ValueError(f"Can't write the tuning file {path}: {error}") from None
 
 
 def write(path: str | os.PathLike[str], entries: Iterable[Entry]) -> None:
-    check_writable(path)
+    target = check_writable(path)
     stored = [_record(entry) for entry in entries]
     text = json.dumps({"kind": _KIND, "version": VERSION, "entries": stored}, indent=1) + "\n"
-    target = Path(path).resolve()
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-    try:
+    with _naming(path), atomic.replacing(target) as draft:
         draft.write_text(text, encoding="utf-8")
-        draft.replace(target)
-    except OSError as error:
-        raise ValueError(f"Can't write the tuning file {path}: {error.strerror}.") from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read(path: str | os.PathLike[str]) -> list[Entry]:

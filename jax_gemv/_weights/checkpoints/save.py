@@ -1,12 +1,11 @@
 """`save`: a pytree of arrays and quantized matrices, as one safetensors file."""
 
 import os
-import stat
-import uuid
 from pathlib import Path
 from typing import Any
 
-from jax_gemv._weights.checkpoints import names, saved
+from jax_gemv._util import atomic
+from jax_gemv._weights.checkpoints import folder, names, safetensors_file, saved
 from jax_gemv._weights.checkpoints.checkpoint import Checkpoint
 from jax_gemv._weights.checkpoints.errors import within
 
@@ -15,7 +14,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Writes a pytree of arrays and `QuantizedMatrix`es to one safetensors file.
 
     The file describes itself, so `load` needs no template. It appears whole or not at all: if
-    writing fails, an earlier file at `path` stays as it was.
+    writing fails, an earlier file at `path` stays as it was. It replaces only a writable
+    safetensors file, and never one that other programs could then no longer use.
 
     Args:
         path: The file to write. Its folder must exist.
@@ -30,23 +30,40 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     """
     import safetensors.numpy
 
-    target = Path(os.path.realpath(path))
     with within(f"Can't save {os.fspath(path)}"):
-        if target.exists() and not target.is_file():
-            raise ValueError("it exists, and is not a regular file. Give a file's name.")
-        metadata = tree.metadata if isinstance(tree, Checkpoint) else {}
-        tensors, header = saved.describe(names.flatten(tree)[0], metadata)
-        draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+        target = atomic.check_writable(path)
+        entries = names.flatten(tree)[0]
+        tensors, header = saved.describe(
+            entries, tree.metadata if isinstance(tree, Checkpoint) else {}
+        )
+        _check_nothing_is_lost(Path(path), are_plain=tensors.keys() == entries.keys())
         try:
-            draft.touch()
-            # safetensors would leave the file readable by its owner alone.
-            mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
-            safetensors.numpy.save_file(tensors, draft, header)
-            with draft.open("r+b") as file:
-                os.fsync(file.fileno())
-            draft.chmod(mode)
-            draft.replace(target)
+            with atomic.replacing(target) as draft:
+                safetensors.numpy.save_file(tensors, draft, header)
         except safetensors.SafetensorError as error:
             raise ValueError(f"{error}.") from None
-        finally:
-            draft.unlink(missing_ok=True)
+
+
+def _check_nothing_is_lost(path: Path, are_plain: bool) -> None:
+    """`are_plain` says whether any reader of safetensors will find the new entries."""
+    if path.suffix.lower() == ".gguf":
+        raise ValueError("save writes safetensors, not GGUF. End the name in .safetensors.")
+    if not path.exists() or path.stat().st_size == 0:
+        return
+    try:
+        is_ours = saved.KEY in safetensors_file.metadata_of(path)
+    except ValueError:
+        raise _kept("it exists, and is no safetensors file") from None
+    if is_ours:
+        return
+    if index := folder.index_with_shard(path):
+        raise _kept(f"it is one of the shards in {index.name}")
+    # In the hub's cache, several revisions of a model share the file behind a link.
+    if path.is_symlink():
+        raise _kept(f"it is a link to {path.resolve()}, which another program wrote")
+    if not are_plain:
+        raise _kept("another program wrote it, and only jax_gemv could read the new file")
+
+
+def _kept(reason: str) -> ValueError:
+    return ValueError(f"{reason}. Choose another name, or remove it first.")
