@@ -17,7 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from llama_checkpoint import Config, Weights, layout
+from llama_checkpoint import Weights, layout
+from llama_config import Config
 
 import jax_gemv
 
@@ -94,7 +95,7 @@ class Llama:
     def span(self, positions: Array, prefix: int) -> Span:
         half = self.config.head_size // 2
         rates = self.config.rope_theta ** (-jnp.arange(half, dtype=jnp.float32) / half)
-        angles = positions[..., None, None] * rates
+        angles = positions[..., None, None] * (rates / self.config.rope_factor)
         return Span(positions, jnp.cos(angles), jnp.sin(angles), prefix)
 
     def rotate(self, x: Array, span: Span) -> Array:

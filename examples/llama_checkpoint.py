@@ -2,13 +2,15 @@
 
 import itertools
 import json
-from dataclasses import dataclass
+import re
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import llama_config
 import numpy as np
+from llama_config import Config
 
 import jax_gemv
 
@@ -44,18 +46,11 @@ LAYER_NAMES = {
     "up": ("mlp.up_proj", "ffn_up"),
     "down": ("mlp.down_proj", "ffn_down"),
 }
-CONTROL_TOKEN = 3
+# RoPE's rates follow from the config, and the activations stay in f32 instead of being rounded.
+NOT_NEEDED = re.compile(r".*\.(inv_freq|(input|output|activation|[qkv]|kv)_\w*(scale|zero_point))")
+CONTROL_TOKEN, USER_TOKEN = 3, 4
 
 Weights = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Config:
-    layers: int
-    kv_heads: int
-    head_size: int
-    rope_theta: float
-    norm_epsilon: float
 
 
 def download(name: str) -> str:
@@ -80,6 +75,10 @@ def find(model: str) -> Path:
         model = download(model)
     if missing := [name for name in FILES if not Path(model, name).exists()]:
         raise ValueError(f"{model} lacks {', '.join(missing)}. Pass a small Llama model's folder.")
+    if Path(model, "adapter_config.json").exists():
+        raise ValueError(
+            f"{model} has adapter_config.json. Merge the adapter into the model first."
+        )
     return Path(model)
 
 
@@ -94,11 +93,14 @@ def arrange(checkpoint: Any, format: str | None = None) -> tuple[Config, Weights
     and others become bf16.
     """
     is_gguf = "general.architecture" in checkpoint.metadata
-    config = _config(_gguf_config(checkpoint) if is_gguf else checkpoint.metadata)
+    read_config = llama_config.from_gguf if is_gguf else llama_config.from_json
+    config, heads = read_config(checkpoint.metadata)
+    unused = {name for name in checkpoint if not NOT_NEEDED.fullmatch(name)}
 
     def tensor(name: str) -> Any:
         if (w := checkpoint.get(f"{name}.weight")) is None:
             raise ValueError(f"The checkpoint lacks {name}.weight. Pass a whole Llama model.")
+        unused.discard(f"{name}.weight")
         if w.ndim == 1:
             return w.astype(jnp.float32)
         if format or not (is_gguf or isinstance(w, jax_gemv.QuantizedMatrix)):
@@ -108,6 +110,12 @@ def arrange(checkpoint: Any, format: str | None = None) -> tuple[Config, Weights
     def layer(number: int) -> Weights:
         prefix = f"{LAYER_PREFIXES[is_gguf]}.{number}"
         w = {name: tensor(f"{prefix}.{theirs[is_gguf]}") for name, theirs in LAYER_NAMES.items()}
+        for name, count in ("q", heads), ("k", config.kv_heads), ("v", config.kv_heads):
+            if len(w[name]) != count * config.head_size:
+                raise ValueError(
+                    f"{prefix}.{LAYER_NAMES[name][is_gguf]}.weight has {len(w[name])} rows, but "
+                    f"the config says {count} heads of {config.head_size}."
+                )
         if is_gguf:
             w |= {name: _in_halves(w[name], config.head_size) for name in "qk"}
         w["qkv"] = join(w.pop("q"), w.pop("k"), w.pop("v"))
@@ -115,10 +123,28 @@ def arrange(checkpoint: Any, format: str | None = None) -> tuple[Config, Weights
         return w | {"output": (w["output"],), "down": (w["down"],)}
 
     names = {name: theirs[is_gguf] for name, theirs in NAMES.items()}
-    if f"{names['head']}.weight" not in checkpoint:  # It is tied to the embedding.
+    if _is_tied(checkpoint, *(f"{names[name]}.weight" for name in ("embedding", "head"))):
         del names["head"]
     weights = {name: tensor(theirs) for name, theirs in names.items()}
-    return config, weights | {"layers": [layer(number) for number in range(config.layers)]}
+    weights["layers"] = [layer(number) for number in range(config.layers)]
+    if unused:
+        raise ValueError(
+            f"The model has the tensor {min(unused)}, which this example doesn't apply. Pass a "
+            "plain Llama model, or add the tensor to llama.py."
+        )
+    return config, weights
+
+
+def _is_tied(checkpoint: Any, embedding: str, head: str) -> bool:
+    """Whether the embedding serves as the head, which the checkpoint then lacks."""
+    says_tied = checkpoint.metadata.get("tie_word_embeddings")
+    if head not in checkpoint:
+        return says_tied is not False
+    # Runtimes differ on which of the two they would use. A quantized one is a rounded copy.
+    both = [checkpoint[head], checkpoint.get(embedding)]
+    if says_tied and all(isinstance(w, jax.Array) for w in both) and not jnp.array_equal(*both):
+        raise ValueError(f"tie_word_embeddings is true, but {head} differs from {embedding}.")
+    return False
 
 
 def convert(w: jax.Array, format: str) -> Any:
@@ -173,52 +199,15 @@ def load_tokenizer(path: Path, metadata: dict[str, Any]) -> Any:
     return _gguf_tokenizer(metadata)
 
 
-def _config(config: dict[str, Any]) -> Config:
-    rope = config.get("rope_parameters") or config
-    is_scaled = config.get("rope_scaling") or rope.get("rope_type", "default") != "default"
-    has_bias = config.get("attention_bias") or config.get("mlp_bias")
-    if config.get("model_type") != "llama" or is_scaled or has_bias:
-        raise ValueError(
-            "This isn't the folder or the GGUF file of a plain Llama model, without biases or "
-            "scaled RoPE."
-        )
-    heads = config["num_attention_heads"]
-    head_size = config.get("head_dim") or config["hidden_size"] // heads
-    sizes = config["num_hidden_layers"], config.get("num_key_value_heads") or heads, head_size
-    return Config(*sizes, rope.get("rope_theta", 10000.0), config["rms_norm_eps"])
-
-
 def _in_halves(w: Any, head_size: int) -> Any:
     """GGUF orders the rows of q and k so that RoPE turns neighbours. Ours turns a head's halves."""
     order = np.arange(len(w)).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
     return jax.tree.map(lambda leaf: np.asarray(leaf)[order], w)
 
 
-def _gguf_config(checkpoint: Any) -> dict[str, Any]:
-    """What config.json would say."""
-    keys = {key.removeprefix("llama."): value for key, value in checkpoint.metadata.items()}
-    if keys["general.architecture"] != "llama" or keys.get("expert_count"):
-        return {"model_type": None}
-    heads = keys["attention.head_count"]
-    head_size = keys.get("attention.key_length", keys["embedding_length"] // heads)
-    return {
-        "model_type": "llama",
-        "num_hidden_layers": keys["block_count"],
-        "num_attention_heads": heads,
-        "num_key_value_heads": keys.get("attention.head_count_kv"),
-        "head_dim": head_size,
-        "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
-        "rope_theta": keys.get("rope.freq_base", 10000.0),
-        "rope_scaling": "rope_freqs.weight" in checkpoint
-        or keys.get("rope.scaling.type", "none") != "none"
-        or keys.get("rope.dimension_count", head_size) != head_size,
-        "attention_bias": any(name.endswith(".bias") for name in checkpoint),
-    }
-
-
 def _gguf_tokenizer(metadata: dict[str, Any]) -> Any:
     """A byte-level BPE tokenizer, as GPT-2 and SmolLM have it."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
     keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     kind = keys.get("model"), keys.get("pre")
@@ -231,9 +220,10 @@ def _gguf_tokenizer(metadata: dict[str, Any]) -> Any:
     words = pre_tokenizers.ByteLevel(add_prefix_space=False)
     result.pre_tokenizer = pre_tokenizers.Sequence([*digits, words])
     result.decoder = decoders.ByteLevel()
-    types = zip(tokens, keys["token_type"], strict=True)
+    types = list(zip(tokens, keys["token_type"], strict=True))
     result.add_special_tokens([token for token, type in types if type == CONTROL_TOKEN])
-    if keys.get("add_bos_token"):
-        first = [("first", keys["bos_token_id"])]
-        result.post_processor = processors.TemplateProcessing("first $A", special_tokens=first)
+    result.add_tokens([AddedToken(t, normalized=False) for t, type in types if type == USER_TOKEN])
+    ends = {end: keys[f"{end}_token_id"] for end in ("bos", "eos") if keys.get(f"add_{end}_token")}
+    template = [part for part in ("bos", "$A", "eos") if part in ("$A", *ends)]
+    result.post_processor = processors.TemplateProcessing(template, special_tokens=[*ends.items()])
     return result
