@@ -44,7 +44,7 @@ ASAN := -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=al
 ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
 
-.PHONY: run quickstart test test-slow test-versions test-packages test-arm test-avx512 sanitize fuzz
+.PHONY: run quickstart test test-xla test-slow test-versions test-packages test-arm test-avx512 sanitize fuzz
 .PHONY: lint format notebooks bench refit models tables peers lock clean
 
 # A newcomer's compiler may warn of things that ours doesn't. JAX installs while it compiles.
@@ -57,6 +57,12 @@ quickstart: $(PACKAGE)
 # OpenBLAS's idle threads would spin on the other worker's core.
 test: $(VENV)/.test
 	OPENBLAS_NUM_THREADS=1 $(PYTEST) -n $(JOBS) $(ARGS)
+
+# The lock gives Python 3.12 JAX 0.11. These tests need no more than the CPU module.
+test-xla:
+	$(MAKE) .venv-xla/.package-host PYTHON=python3.12 VENV=.venv-xla FLAVOR=host
+	.venv-xla/bin/python -m pip install --quiet $(LOCK:%=--constraint %) pytest hypothesis
+	.venv-xla/bin/python -m pytest tests/product/test_xla.py $(ARGS)
 
 test-slow: $(VENV)/.test
 	$(PYTEST) -m slow $(ARGS)

@@ -189,17 +189,14 @@ def test_a_saved_file_has_ordinary_permissions_or_keeps_its_own(path):
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
 
 
-def test_metadata_follows_the_mapping_but_is_no_leaf_and_no_part_of_jits_key(path):
+def test_metadata_follows_the_mapping_also_through_jit_and_is_no_leaf(path):
     first, second = (
         load(write_safetensors(path, {"w": np.ones(2, "f4")}, {"name": name})) for name in "ab"
     )
-    traces = []
-    double = jax.jit(
-        lambda tree: traces.append(tree.metadata) or jax.tree.map(lambda w: 2 * w, tree)
-    )
+    double = jax.jit(lambda tree: jax.tree.map(lambda w: 2 * w, tree))
     assert len(jax.tree.leaves(first)) == 1
     assert double(first)["w"].tolist() == [2, 2]
-    assert double(second).metadata == {} and traces == [{}]  # Never the other one's.
+    assert double(second).metadata == {"name": "b"}  # Never the other one's.
 
     save(path, jax.device_put(jax.tree.map(lambda w: 2 * w, second)))
     for again in load(path), load(path, like=first), load(path.parent):
