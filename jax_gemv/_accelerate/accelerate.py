@@ -1,6 +1,7 @@
 """`accelerate`: traces a function, and runs its rewritten jaxpr."""
 
 import functools
+import types
 from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any, TypeVar
@@ -51,6 +52,7 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}.")
     is_flag = isinstance(dequantize, bool | np.bool_)
+    model = _as_pytree(fn)
     dtype = None if is_flag else _float_dtype(dequantize)
 
     def run(static: Static, donated: list[Any], kept: list[Any]) -> tuple[Static, list[jax.Array]]:
@@ -58,10 +60,10 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
         arrays = [other if own is None else own for own, other in zip_longest(donated, kept)]
 
         def call(arrays: list[jax.Array]) -> tuple[Static, list[jax.Array]]:
-            args, kwargs = static.fill(arrays)
+            own, args, kwargs = static.fill(arrays)
             if not is_flag or dequantize:
                 args, kwargs = dequantized((args, kwargs), dtype)
-            return split(call_keeping_state(fn, args, kwargs))
+            return split(call_keeping_state(fn if own is None else own, args, kwargs))
 
         jaxpr, (result, _) = jax.make_jaxpr(call, return_shape=True)(arrays)
         wanted = donated_inputs(jaxpr)
@@ -80,7 +82,7 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
         sparsify_as(deferred_p, unwrapped)
         # An inlined `jit` gives all its equations the caller's line, and `explain` wants their own.
         call = compiled if settings.explanation.value is None else run
-        static, arrays = split((args, kwargs))
+        static, arrays = split((model, args, kwargs))
         try:
             result, out = call(static, *_apart(arrays, donations and donations.get(static)))
         except _OtherDonation as found:
@@ -89,6 +91,14 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
         return result.fill(out)
 
     return accelerated  # type: ignore[return-value]
+
+
+def _as_pytree(fn: Any) -> Any:
+    """A module, or a method of one, or else None. Its arrays may change, so they are traced too."""
+    owner = fn.__self__ if isinstance(fn, types.MethodType) else fn
+    if jax.tree_util.all_leaves([owner]):
+        return None
+    return fn if owner is fn else jax.tree_util.Partial(fn.__func__, owner)
 
 
 class _OtherDonation(Exception):

@@ -10,25 +10,24 @@ def _name(key: Any) -> str:
     return jax.tree_util.keystr((key,), simple=True)
 
 
-def call_keeping_state(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """`fn(*args, **kwargs)`. Whatever it stores in an argument, it must return by the same name.
+def call_keeping_state(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """`fn(*args, **kwargs)`. What it stores in a pytree, itself too, it must return by that name.
 
     To return just the value is not enough: a recurrent layer does that with its state.
     """
-    before = dict(jax.tree.leaves_with_path((args, kwargs)))
+    given = {"fn": fn, "args": args, "kwargs": kwargs}
+    before = dict(jax.tree.leaves_with_path(given))
     result = fn(*args, **kwargs)
-    after = jax.tree.leaves_with_path((args, kwargs))
+    after = jax.tree.leaves_with_path(given)
     stored = [(path, leaf) for path, leaf in after if not _is_same(before.get(path), leaf)]
     if not stored:
         return result
     returned = {(_name(p[-1]), id(leaf)) for p, leaf in jax.tree.leaves_with_path(result) if p}
-    for path, leaf in stored:
-        if not any((_name(key), id(leaf)) in returned for key in path[2:]):
-            place = ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
+    for (root, *keys), leaf in stored:
+        own = keys if root.key == "fn" else keys[1:]
+        if not any((_name(key), id(leaf)) in returned for key in own):
             raise ValueError(
-                f"{getattr(fn, '__name__', type(fn).__name__)} updates {place} in place, and "
+                f"The function updates {root.key}{jax.tree_util.keystr(tuple(keys))} in place, and "
                 "accelerate would lose that, since it passes copies as jax.jit does. Return the "
                 "updated argument too. For Flax NNX, return nnx.state(model), and give that to "
                 "nnx.update(model, state). If the update isn't needed, make it on a copy."

@@ -36,7 +36,7 @@ from jax_gemv._product.stored import Stored
 from jax_gemv._product.symmetry import along_rows
 from jax_gemv._product.target import target_device
 from jax_gemv._runtime import settings
-from jax_gemv._runtime.devices import Cpu, Device, Gpu, Other, is_exported
+from jax_gemv._runtime.devices import Cpu, Device, Gpu, Other
 from jax_gemv._util import jax_internals
 
 
@@ -96,7 +96,8 @@ def _without_kernel(
     operands: Operands, form: Form, device: Device, is_automatic: bool, why: str
 ) -> jax.Array:
     plan = plan_without_kernel(operands, form, why)
-    can_partition = operands.permutation is None and not is_exported(device)
+    is_known = not isinstance(device, Other) or device.is_cuda
+    can_partition = is_known and operands.permutation is None
     if is_automatic and can_partition and needs_pieces(operands, form, device):
         return _per_shard(plan, operands, form, device)
     return noted(on_xla(operands, form, device, is_split=is_automatic), plan)

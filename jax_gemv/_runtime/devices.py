@@ -44,6 +44,8 @@ class Other:
     is_cpu: bool = False
     """Whether XLA's CPU back end may run the product."""
     is_exported: bool = False
+    is_cuda: bool = False
+    """Whether it is a GPU that the kernels can't serve. Our partitioner still works there."""
 
 
 Device = Cpu | Gpu | Other

@@ -93,7 +93,7 @@ def gpu() -> Gpu | Other:
         cause = str(error)
     name = devices[0].device_kind
     warnings.warn(f"jax_gemv leaves products on {name} to XLA: {cause}", RuntimeWarning, 2)
-    return Other(name, cause)
+    return Other(name, cause, is_cuda=True)
 
 
 def _emulated_gpu(name: str) -> Gpu:

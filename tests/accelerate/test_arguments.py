@@ -34,6 +34,18 @@ def test_a_cache_that_would_not_advance_is_refused_with_the_remedy():
     assert ours.cache_index[...] == 2
 
 
+@pytest.mark.parametrize("pick", [lambda m: m, lambda m: m.__call__], ids=["module", "method"])
+def test_a_module_is_called_with_the_weights_that_it_has_now(pick):
+    nnx = library("flax.nnx")
+    layer = nnx.Linear(16, 4, use_bias=False, rngs=nnx.Rngs(0))
+    fn = accelerate(pick(layer))
+    for weight in (1, 2):
+        layer.kernel[...] = jnp.full((16, 4), weight, float)
+        assert (fn(jnp.ones(16)) == 16 * weight).all()
+    with pytest.raises(ValueError, match=r"updates fn.*cache"):
+        accelerate(pick(attention(nnx)))(jnp.ones((1, 1, 16)))
+
+
 def count(state):
     state["steps"] += 1
 
@@ -54,7 +66,7 @@ def test_any_update_that_is_not_returned_is_refused(fn, place):
     def state():
         return {"steps": 1000, "h": jnp.ones(3), "log": []}
 
-    with pytest.raises(ValueError, match=re.escape(f"{fn.__name__} updates args[0]{place}")):
+    with pytest.raises(ValueError, match=re.escape(f"updates args[0]{place}")):
         accelerate(fn)(state())
     with pytest.raises(ValueError, match=re.escape(f"kwargs['state']{place}")):
         accelerate(fn)(state=state())
