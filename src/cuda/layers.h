@@ -16,8 +16,13 @@ namespace jax_gemv::cuda {
 
 // A byte at the bottom of a bf16 counts in steps of 2⁻¹³³, through the subnormals and beyond, so a
 // mask and one multiply-add decode it exactly. No bf16 is as large as 2¹³³, so decoded codes stay
-// 2⁶ times too small, and kernels make up for that once, in the sum.
-inline constexpr int kCodeExponent = -6;
+// this many times too small, and kernels make up for that later. Where there may be offsets, the
+// factor is negative and exceeds every code, which `Centered` (formats.h) needs.
+JAX_GEMV_SHARED constexpr float CodeScale(Packing packing) {
+  if (!IsQuantized(packing)) return 1;
+  if (!MayHaveOffsets(packing)) return 64;
+  return Bits(packing) == 8 ? -256 : -64;
+}
 
 inline constexpr uint32_t kBothHalves = 0x00010001;
 
@@ -31,6 +36,7 @@ constexpr bool IsLayered(Packing packing, const Format& format) {
 struct Needs {
   bool offsets = false;
   bool half_blocks = false;  // Groups of 16.
+  bool half_block_offsets = false;
   bool fp8_subscales = false;
   bool exponent_scales = false;
   bool unit = false;
@@ -42,6 +48,7 @@ constexpr Needs NeedsOf(Packing packing) {
     if (its_packing != packing || !IsLayered(packing, format)) continue;
     needs.offsets |= format.has_offsets;
     needs.half_blocks |= format.subgroup == kBlock / 2;
+    needs.half_block_offsets |= format.has_offsets && format.subgroup == kBlock / 2;
     needs.fp8_subscales |= format.subscales == Subscales::kFp8;
     needs.exponent_scales |= format.exponent_scales;
     needs.unit |= format.unit != 1;
@@ -56,11 +63,10 @@ struct Layers {
   explicit Layers(const Problem& p)
       : scale_bytes(p.scale_bytes()),
         subscale_bytes(static_cast<uint32_t>(p.subscale_bytes(kBlock))),
-        unit_exponent(static_cast<int>(std::bit_cast<uint32_t>(p.format.unit) >> 23) - 127),
         to_offsets(reinterpret_cast<intptr_t>(p.offsets) - reinterpret_cast<intptr_t>(p.scales)) {
     for (int i = 0; i < 4; ++i) table[i] = p.format.table[i] ^ 0x80808080;
     const int bias = TraitsOf(p.packing).value == Value::kFromTable ? 128 : p.format.bias;
-    const float scaled = static_cast<float>(-bias) / (1 << -kCodeExponent);
+    const float scaled = static_cast<float>(-bias) / CodeScale(p.packing);
     addend = (std::bit_cast<uint32_t>(scaled) >> 16) * kBothHalves;
     if (p.format.subgroup == kBlock) order = p.format.has_offsets ? 0x1010 : 0x4040;
     if (p.format.subgroup == kBlock / 2) order = p.format.has_offsets ? 0x3210 : 0x4140;
@@ -72,7 +78,6 @@ struct Layers {
   uint32_t subscale_bytes = 0;  // Of one block.
   // Picks, for `Permute`, the subscale and the suboffset of each half of a block. Byte 4 is a 1.
   uint32_t order = 0x4444;
-  int unit_exponent = 0;
   intptr_t to_offsets = 0;  // From a scale to its offset.
 };
 

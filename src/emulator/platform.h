@@ -99,6 +99,15 @@ void Mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2],
   emulator::JoinWarp(emulator::MultiplyFragments<kType>, &own, line);
 }
 
+inline float Reciprocal(float value) {
+  const auto flushed = [](float each) {
+    return std::fpclassify(each) == FP_SUBNORMAL ? std::copysign(0.0F, each) : each;
+  };
+  return flushed(1 / flushed(value));
+}
+
+inline float Saturate(float value) { return value > 0 ? std::fmin(value, 1.0F) : 0; }
+
 inline bool IsFinite(float value) {
   emulator::record.non_finite_sums += !std::isfinite(value);
   return std::isfinite(value);
@@ -110,6 +119,10 @@ inline uint32_t FmaBf16Pairs(uint32_t a, uint32_t b, uint32_t c) {
     return uint32_t{ToBf16(FromBf16(a >> shift) * FromBf16(b >> shift) + FromBf16(c >> shift))};
   };
   return half(0) | half(16) << 16;
+}
+
+inline uint32_t HalfTwice(uint32_t pair, bool upper) {
+  return (upper ? pair >> 16 : pair & 0xffff) * 0x10001;
 }
 
 inline uint32_t MaskAndSet(uint32_t word, uint32_t mask, uint32_t bits) {

@@ -167,12 +167,33 @@ __device__ inline uint32_t ToTf32(float value) {
   return bits;
 }
 
+// To about an ulp, in one instruction. Subnormals count as 0, going in and coming out.
+__device__ inline float Reciprocal(float value) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+// The nearest value from 0 to 1, and 0 for NaN. It is free after an addition.
+__device__ inline float Saturate(float value) { return __saturatef(value); }
+
 __device__ inline bool IsFinite(float value) { return isfinite(value); }
 
 // a · b + c on pairs of bf16, subnormals included.
 __device__ inline uint32_t FmaBf16Pairs(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// One bf16 of a pair, in both halves. Spelled so, it is free as an operand of `FmaBf16Pairs`.
+__device__ inline uint32_t HalfTwice(uint32_t pair, bool upper) {
+  uint32_t result;
+  if (upper) {
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(result) : "r"(pair));
+  } else {
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(result) : "r"(pair));
+  }
   return result;
 }
 

@@ -69,7 +69,7 @@ class Strip {
     if constexpr (IsQuantized(kPacking)) {
 #pragma unroll
       for (int j = 0; j < kSums; ++j) {
-        sums[j] = sums[j] * kCodeScale<kPacking> + offset_sums_[j / kCount];
+        sums[j] = sums[j] * kSumScale<kPacking> + offset_sums_[j / kCount];
       }
     }
   }
@@ -112,6 +112,15 @@ class Strip {
   }
 
   __device__ void Multiply(const Row& row) {
+    float scale = IsQuantized(kPacking) ? scale_type_.Widen(row.scale) : 1;
+    float rest = 0;
+    uint32_t addend = 0;
+    if constexpr (HasOffsets(kPacking)) {
+      scale *= kCodeScale<kPacking>;
+      const Centered<kPacking> group(scale, scale_type_.Widen(row.offset));
+      rest = group.rest;
+      addend = HalfTwice(AsBits(group.addend), true);
+    }
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       T value;
@@ -120,11 +129,11 @@ class Strip {
       } else {
         value = x_type_.Widen(row.x[v]);
       }
-      if constexpr (HasOffsets(kPacking)) offset_sums_[v] += scale_type_.Widen(row.offset) * value;
-      if constexpr (IsQuantized(kPacking)) value *= scale_type_.Widen(row.scale);
+      if constexpr (HasOffsets(kPacking)) offset_sums_[v] += rest * value;
+      if constexpr (IsQuantized(kPacking)) value *= scale;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        sums[v * kCount + i] += Element<kPacking>(row.weights, i) * value;
+        sums[v * kCount + i] += Element<kPacking>(row.weights, i, addend) * value;
       }
     }
   }

@@ -45,7 +45,7 @@ class LayeredStrip {
     }
 #pragma unroll
     for (int j = 0; j < kSums; ++j) {
-      sums[j] = sums[j] * kCodeScale<kPacking> + offset_sums_[j * Block::kGroups / kCount];
+      sums[j] = sums[j] * kSumScale<kPacking> + offset_sums_[j * Block::kOffsetGroups / kCount];
     }
   }
 
@@ -70,17 +70,18 @@ class LayeredStrip {
   }
 
   __device__ void Multiply(const Block& block, float x) {
-    const auto [scales, offsets] = block.Widen(job_);
+    const auto factors = block.Center(job_);
     if constexpr (Block::kOffsets) {
 #pragma unroll
-      for (int group = 0; group < Block::kGroups; ++group)
-        offset_sums_[group] += offsets[group] * x;
+      for (int group = 0; group < Block::kOffsetGroups; ++group) {
+        offset_sums_[group] += factors.offsets[group] * x;
+      }
     }
 #pragma unroll
     for (int octet = 0; octet < 4; ++octet) {
-      const float factor = scales[octet * Block::kGroups / 4] * x;
+      const float factor = factors.scales[octet * Block::kGroups / 4] * x;
       uint32_t pairs[4];
-      block.Decode(job_, octet, pairs);
+      block.Decode(job_, factors, octet, pairs);
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         sums[8 * octet + i] += Half<kPacking>(pairs[i % 4], i >= 4) * factor;
@@ -95,7 +96,7 @@ class LayeredStrip {
   Address next_;
   Block blocks_[kLoads] = {};
   uint32_t x_bits_[kLoads] = {};
-  float offset_sums_[Block::kGroups] = {};
+  float offset_sums_[Block::kOffsetGroups] = {};
 };
 
 }  // namespace jax_gemv::cuda

@@ -1,6 +1,8 @@
 // Turns stored bits into numbers: one decoder for each plain quantized format, and the float types.
 #pragma once
 
+#include <bit>
+#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
@@ -33,72 +35,101 @@ inline constexpr int kPerChunk = 8 * kChunkBytes / Bits(kPacking);
 template <Packing kPacking>
 inline constexpr int kPairs = 16 / Bits(kPacking);
 
-// A pair of bf16 that are both 2^exponent.
-JAX_GEMV_SHARED constexpr uint32_t TwoToThe(int exponent) {
-  return (127 + exponent) * 128 * kBothHalves;
+// A pair of bf16 that are both this number, which must be one.
+constexpr uint32_t Twice(double value) {
+  return (std::bit_cast<uint32_t>(static_cast<float>(value)) >> 16) * kBothHalves;
 }
 
-// What a decoded code lacks: see `kCodeExponent`.
+// What a decoded code lacks.
 template <Packing kPacking>
-inline constexpr float kCodeScale = IsQuantized(kPacking) ? 1 << -kCodeExponent : 1;
+inline constexpr float kCodeScale = CodeScale(kPacking);
 
-// Decodes the unsigned fields that start at bit `at` of both halves, with nothing around them.
-__device__ inline uint32_t Unsigned(uint32_t fields, int at, uint32_t addend = 0) {
-  return FmaBf16Pairs(fields, TwoToThe(133 + kCodeExponent - at), addend);
+// What a kernel's sums lack. Where there may be offsets, the scales make up for the codes.
+template <Packing kPacking>
+inline constexpr float kSumScale = MayHaveOffsets(kPacking) ? 1 : kCodeScale<kPacking>;
+
+// `kValue · 2^kExponent` as a pair of decoded codes.
+template <Packing kPacking, int kValue, int kExponent = 0>
+inline constexpr uint32_t kDecoded = [] {
+  double value = double{kValue} / kCodeScale<kPacking>;
+  for (int i = 0; i < kExponent; ++i) value *= 2;
+  return Twice(value);
+}();
+
+// Decodes the unsigned fields that start at bit `at` of both halves, with nothing around
+// them. `addend` is added to the decoded pair.
+template <Packing kPacking>
+__device__ uint32_t Unsigned(uint32_t fields, int at, uint32_t addend) {
+  constexpr uint32_t kExponentOne = 128 * kBothHalves;
+  return FmaBf16Pairs(fields, kDecoded<kPacking, 1, 133> - at * kExponentOne, addend);
 }
 
-// The same for fields that hold a code plus 2^bias.
-__device__ inline uint32_t Biased(uint32_t fields, int at, int bias) {
-  return Unsigned(fields, at, TwoToThe(bias + kCodeExponent) | 0x8000 * kBothHalves);
-}
+// A group's weights `scale · code + offset`, rewritten as `scale · (code − zero) + rest`, where
+// `zero` is the code whose weight is nearest to 0. Neither term is then over twice the weight, so
+// they can be summed apart, and a weight of 0 adds nothing however large its element of x. The
+// decoder's multiply-add subtracts `zero` for free.
+template <Packing kPacking>
+struct Centered {
+  // The scale comes multiplied by `kCodeScale`. If no code's weight is near 0, then `zero` is cut
+  // off at 0 or beyond the codes, and both terms have the same sign.
+  __device__ Centered(float scale, float offset) {
+    constexpr float kRounder = 0x1.8p23F / -kCodeScale<kPacking>;  // Its last bit is one code.
+    addend = Saturate(fmaf(offset, Reciprocal(scale), kRounder) - kRounder);
+    rest = fmaf(-addend, scale, offset);
+  }
 
-// Byte `i` of both halves of a word, and the low bits of nibble `i`, which stay where they are in
+  float addend;  // −zero as a decoded code, which a bf16 holds exactly.
+  float rest;
+};
+
+// Byte `i` of both halves of a word, and some bits of nibble `i`, which stay where they are in
 // their byte.
 __device__ inline uint32_t BytePair(uint32_t word, int i) {
   return Permute(word, 0, i == 0 ? 0x4240 : 0x4341);
 }
 
-__device__ inline uint32_t NibblePair(uint32_t word, int i, int bits = 4) {
-  return word >> (i / 2 * 8) & (((1 << bits) - 1) * kBothHalves << (i % 2 * 4));
+__device__ inline uint32_t NibblePair(uint32_t word, int i, uint32_t mask = 15) {
+  return word >> (i / 2 * 8) & (mask * kBothHalves << (i % 2 * 4));
 }
 
 // Weights `i` and `i + kPairs` of a word. 16-bit floats stay as they are, and each quantized format
-// has its decoder below, which gives two bf16.
+// has its decoder below, which gives two bf16. Those with offsets add `addend` to them.
 template <Packing kPacking>
-__device__ uint32_t Pair(uint32_t word, int /*i*/) {
+__device__ uint32_t Pair(uint32_t word, int /*i*/, uint32_t /*addend*/ = 0) {
   static_assert(Bits(kPacking) == 16);
   return word;
 }
 
 template <>
-__device__ inline uint32_t Pair<Packing::kUint4>(uint32_t word, int i) {
-  return Unsigned(NibblePair(word, i), i % 2 * 4);
+__device__ inline uint32_t Pair<Packing::kUint4>(uint32_t word, int i, uint32_t addend) {
+  return Unsigned<Packing::kUint4>(NibblePair(word, i), i % 2 * 4, addend);
 }
 
 template <>
-__device__ inline uint32_t Pair<Packing::kInt4>(uint32_t word, int i) {
-  return Biased(NibblePair(word, i), i % 2 * 4, 3);
+__device__ inline uint32_t Pair<Packing::kInt4>(uint32_t word, int i, uint32_t /*addend*/) {
+  return Unsigned<Packing::kInt4>(NibblePair(word, i), i % 2 * 4, kDecoded<Packing::kInt4, -8>);
 }
 
 template <>
-__device__ inline uint32_t Pair<Packing::kUint8>(uint32_t word, int i) {
-  return Unsigned(BytePair(word, i), 0);
+__device__ inline uint32_t Pair<Packing::kUint8>(uint32_t word, int i, uint32_t addend) {
+  return Unsigned<Packing::kUint8>(BytePair(word, i), 0, addend);
 }
 
 template <>
-__device__ inline uint32_t Pair<Packing::kInt8>(uint32_t word, int i) {
-  return Biased(BytePair(word ^ 0x80808080, i), 0, 7);
+__device__ inline uint32_t Pair<Packing::kInt8>(uint32_t word, int i, uint32_t /*addend*/) {
+  return Unsigned<Packing::kInt8>(BytePair(word ^ 0x80808080, i), 0,
+                                  kDecoded<Packing::kInt8, -128>);
 }
 
 template <>
-__device__ inline uint32_t Pair<Packing::kFp8>(uint32_t word, int i) {
+__device__ inline uint32_t Pair<Packing::kFp8>(uint32_t word, int i, uint32_t /*addend*/) {
   // Moved into a bf16's fields, a code is 2¹²⁰ times too small, also when it is subnormal.
   const uint32_t magnitudes = word & 0x7f7f7f7f;
   const uint32_t small =
       MaskAndSet(word << (8 - 8 * i), 0x8000 * kBothHalves, BytePair(magnitudes, i) << 4);
   // Only NaN's magnitude carries into its byte's top bit, and sixteen ones are a NaN.
   const uint32_t nan_or_zero = Permute(magnitudes + 0x01010101, 0, i == 0 ? 0xaa88 : 0xbb99);
-  return FmaBf16Pairs(small, TwoToThe(120 + kCodeExponent), nan_or_zero);
+  return FmaBf16Pairs(small, kDecoded<Packing::kFp8, 1, 120>, nan_or_zero);
 }
 
 // One half of a `Pair`, widened.
@@ -118,7 +149,7 @@ __device__ inline uint32_t Halves(uint32_t first, uint32_t second, bool upper) {
 
 // Element `i` of a chunk: a float's value, or a decoded code. `i` must be known when compiling.
 template <Packing kPacking>
-__device__ Sum<kPacking> Element(const Chunk& chunk, int i) {
+__device__ Sum<kPacking> Element(const Chunk& chunk, int i, uint32_t addend = 0) {
   if constexpr (kWidened<kPacking>) {
     return Element<Stored(kPacking)>(chunk, i);
   } else if constexpr (kPacking == Packing::kF64) {
@@ -128,7 +159,7 @@ __device__ Sum<kPacking> Element(const Chunk& chunk, int i) {
     return AsFloat(chunk.words[i]);
   } else {
     constexpr int kCount = kPairs<kPacking>;
-    return Half<kPacking>(Pair<kPacking>(chunk.words[i / (2 * kCount)], i % kCount),
+    return Half<kPacking>(Pair<kPacking>(chunk.words[i / (2 * kCount)], i % kCount, addend),
                           i / kCount % 2);
   }
 }

@@ -72,10 +72,10 @@ struct Plane<0> {
   __device__ static uint32_t ReadOctet(const char* /*address*/, int /*octet*/) { return 0; }
 };
 
-// The values of an octet's codes as bf16, too small by `kCodeScale`. Pair i is elements i and i
-// + 4.
+// The values of an octet's codes as bf16, too small by `kCodeScale`, plus `addend`. Pair i is
+// elements i and i + 4.
 template <Packing kPacking>
-__device__ void DecodeOctet(const Layers& layers, uint32_t low, uint32_t high,
+__device__ void DecodeOctet(const Layers& layers, uint32_t low, uint32_t high, uint32_t addend,
                             uint32_t (&pairs)[4]) {
   constexpr uint32_t kHighMask = (1 << HighBits(kPacking)) - 1;
   if constexpr (TraitsOf(kPacking).value == Value::kFromTable) {
@@ -88,21 +88,22 @@ __device__ void DecodeOctet(const Layers& layers, uint32_t low, uint32_t high,
       const uint32_t bytes =
           Permute(Permute(layers.table[0], layers.table[1], entries >> 8 * i),
                   Permute(layers.table[2], layers.table[3], entries >> 8 * i), halves >> 8 * i);
-      pairs[i] = Unsigned(BytePair(bytes, 0), 0, layers.addend);
-      pairs[i + 1] = Unsigned(BytePair(bytes, 1), 0, layers.addend);
+      pairs[i] = Unsigned<kPacking>(BytePair(bytes, 0), 0, addend);
+      pairs[i + 1] = Unsigned<kPacking>(BytePair(bytes, 1), 0, addend);
     }
   } else if constexpr (Bits(kPacking) > 4) {
     const uint32_t even = MaskAndSet(low, 0x0f0f0f0f, high << 4 & kHighMask * 0x10101010);
     const uint32_t odd = MaskAndSet(low >> 4, 0x0f0f0f0f, high & kHighMask * 0x10101010);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      pairs[i] = Unsigned(BytePair(i % 2 == 0 ? even : odd, i / 2), 0, layers.addend);
+      pairs[i] = Unsigned<kPacking>(BytePair(i % 2 == 0 ? even : odd, i / 2), 0, addend);
     }
   } else {
     if constexpr (kHighMask != 0) low = MaskAndSet(low, 0x33333333, high << 2 & 0x44444444);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      pairs[i] = Unsigned(NibblePair(low, i, Bits(kPacking)), i % 2 * 4, layers.addend);
+      pairs[i] =
+          Unsigned<kPacking>(NibblePair(low, i, (1 << Bits(kPacking)) - 1), i % 2 * 4, addend);
     }
   }
 }
@@ -114,14 +115,16 @@ class LayeredBlock {
  public:
   static constexpr bool kOffsets = kNeeds.offsets;
   static constexpr int kGroups = kNeeds.half_blocks ? 2 : 1;
+  static constexpr int kOffsetGroups = kNeeds.half_block_offsets ? 2 : 1;
   // The plain packing that has as many weights in a chunk, pairs them alike, and has offsets if
   // this one may. Slices and staged vectors are made for that one.
   static constexpr Packing kLike = kOffsets ? Packing::kUint4 : Packing::kInt4;
 
-  // weight = scale · value(code) + offset, in each group.
+  // weight = scale · (decoded code + addend) + offset in each group, but for `kSumScale`.
   struct Factors {
     float scales[kGroups];
-    float offsets[kGroups];
+    float offsets[kOffsetGroups];
+    uint32_t addends[kOffsetGroups];
   };
 
   __device__ void LoadCodes(const BlockAddress<kPacking>& at) {
@@ -139,36 +142,34 @@ class LayeredBlock {
     const uint32_t bytes = job.layers.subscale_bytes;
     if (bytes == 1) subscales_ = Load(reinterpret_cast<const uint8_t*>(at.subscales));
     if (bytes == 2) subscales_ = Load(reinterpret_cast<const uint16_t*>(at.subscales));
-    if (kOffsets && kGroups == 2 && bytes == 4) {
+    if (kOffsetGroups == 2 && bytes == 4) {
       subscales_ = Load(reinterpret_cast<const uint32_t*>(at.subscales));
     }
   }
 
-  __device__ void Decode(const Job& job, int octet, uint32_t (&pairs)[4]) const {
-    DecodeOctet<kPacking>(job.layers, low_.Octet(octet), high_.Octet(octet), pairs);
+  __device__ void Decode(const Job& job, const Factors& factors, int octet,
+                         uint32_t (&pairs)[4]) const {
+    const uint32_t addend = factors.addends[octet * kOffsetGroups / 4];
+    if constexpr (kPacking == Packing::kUint2) {  // An odd octet needs no shift of its own.
+      const int up = octet % 2 * 2;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t fields = NibblePair(low_.words[octet / 2], i, 3 << up);
+        pairs[i] = Unsigned<kPacking>(fields, i % 2 * 4 + up, addend);
+      }
+    } else {
+      DecodeOctet<kPacking>(job.layers, low_.Octet(octet), high_.Octet(octet), addend, pairs);
+    }
   }
 
-  __device__ Factors Widen(const Job& job) const {
-    const Problem& p = job.problem;
-    const AnyFloat type(p.scale_type);
-    float scale = kUnit ? type.Widen(scale_) * p.format.unit : type.Widen(scale_);
-    if (kExponentScales && p.format.exponent_scales) {
-      const int exponent = static_cast<int>(scale_) + job.layers.unit_exponent;
-      scale = AsFloat(exponent > 0 ? exponent << 23 : 0);
-    }
-    const uint32_t bytes = Permute(subscales_, 1, job.layers.order);
-    Factors factors{};
+  __device__ Factors Center(const Job& job) const {
+    Factors factors = Widen(job, kCodeScale<kPacking> / kSumScale<kPacking>);
+    if (kOffsets && job.problem.format.has_offsets) {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      float subscale = static_cast<int8_t>(bytes >> 16 * group);
-      if (kFp8Subscales && p.format.subscales == Subscales::kFp8) {
-        subscale = Half<Packing::kFp8>(Pair<Packing::kFp8>(bytes, 0), group == 1) *
-                   kCodeScale<Packing::kFp8>;
-      }
-      factors.scales[group] = scale * subscale;
-      if constexpr (kOffsets) {
-        const float suboffset = static_cast<int8_t>(bytes >> (16 * group + 8));
-        factors.offsets[group] = type.Widen(offset_) * suboffset;
+      for (int group = 0; group < kOffsetGroups; ++group) {
+        const Centered<kPacking> centered(factors.scales[group], factors.offsets[group]);
+        factors.offsets[group] = centered.rest;
+        factors.addends[group] = HalfTwice(AsBits(centered.addend), true);
       }
     }
     return factors;
@@ -182,13 +183,14 @@ class LayeredBlock {
     const int shift = within % 8 * 4;
     uint32_t pairs[4];
     DecodeOctet<kPacking>(job.layers, Low::ReadOctet(at.low, within / 8) >> shift,
-                          High::ReadOctet(at.high, within / 8) >> shift, pairs);
+                          High::ReadOctet(at.high, within / 8) >> shift, job.layers.addend, pairs);
     LayeredBlock block{};
     block.LoadFactors(job, at);
-    const auto [scales, offsets] = block.Widen(job);
+    const auto [scales, offsets, addends] = block.Widen(job, 1);
     const bool first = within < kBlock / kGroups;
     return fmaf(Half<kPacking>(pairs[0], false) * kCodeScale<kPacking>,
-                first ? scales[0] : scales[kGroups - 1], first ? offsets[0] : offsets[kGroups - 1]);
+                first ? scales[0] : scales[kGroups - 1],
+                first ? offsets[0] : offsets[kOffsetGroups - 1]);
   }
 
  private:
@@ -197,6 +199,35 @@ class LayeredBlock {
   static constexpr bool kExponentScales = kNeeds.exponent_scales;
   using Low = Plane<LowBits(kPacking)>;
   using High = Plane<HighBits(kPacking)>;
+
+  // The factors as they are stored, with the scales times `lift`.
+  __device__ Factors Widen(const Job& job, float lift) const {
+    const Problem& p = job.problem;
+    const AnyFloat type(p.scale_type);
+    const bool is_exponent = kExponentScales && p.format.exponent_scales;
+    const float stored = is_exponent ? AsFloat(scale_ << 23) : type.Widen(scale_);
+    float scale = stored * (kUnit ? p.format.unit * lift : lift);
+    // The exponent 255 stands for NaN. Shifted, it is infinity, which 0 turns into that.
+    if (is_exponent) scale = fmaf(stored, 0, scale);
+    const uint32_t bytes = Permute(subscales_, 1, job.layers.order);
+    Factors factors{};
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      float subscale = static_cast<int8_t>(bytes >> 16 * group);
+      if (kFp8Subscales && p.format.subscales == Subscales::kFp8) {
+        subscale = Half<Packing::kFp8>(Pair<Packing::kFp8>(bytes, 0), group == 1) *
+                   kCodeScale<Packing::kFp8>;
+      }
+      factors.scales[group] = scale * subscale;
+    }
+#pragma unroll
+    for (int group = 0; group < kOffsetGroups; ++group) {
+      const float suboffset = static_cast<int8_t>(bytes >> (16 * group + 8));
+      if constexpr (kOffsets) factors.offsets[group] = type.Widen(offset_) * suboffset;
+      factors.addends[group] = job.layers.addend;
+    }
+    return factors;
+  }
 
   Low low_;
   High high_;

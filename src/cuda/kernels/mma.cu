@@ -89,7 +89,7 @@ __device__ void FinishOutputs(const Job& job, const Shape& shape) {
         sum += PartialSum<Ours>(shape, way, v * terms + term, i);
       }
     }
-    sum = Repair<kPacking, kLayered>(sum * kCodeScale<kPacking>, job, tile, v, output, slice.body);
+    sum = Repair<kPacking, kLayered>(sum * kSumScale<kPacking>, job, tile, v, output, slice.body);
     Finish(job, tile, v, output, sum + HeadAndTail<kPacking>(job, tile, v, output, slice));
   }
 }

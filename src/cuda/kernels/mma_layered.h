@@ -80,6 +80,7 @@ class LayeredWarp {
   using Block = LayeredBlock<kPacking>;
   using Factors = typename Block::Factors;
   static constexpr int kOctets = 4 / Block::kGroups;  // In a group.
+  static constexpr int kOffsetOctets = 4 / Block::kOffsetGroups;
 
  public:
   using Weights = LayeredRows<kPacking>;
@@ -93,7 +94,7 @@ class LayeredWarp {
                                 int first_octet) {
     const auto& [upper, lower] = weights.blocks[piece];
     const Job& job = weights.job;
-    const Factors factors[] = {upper.Widen(job), lower.Widen(job)};
+    const Factors factors[] = {upper.Center(job), lower.Center(job)};
     const Columns& columns = shape.columns;
     const int own = first_octet + 4 * (4 * piece + LaneT());
     const int odd = LaneG() % 2;
@@ -103,8 +104,8 @@ class LayeredWarp {
       uint32_t pairs[kOctets][2][4];
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
-        upper.Decode(job, group * kOctets + i, pairs[i][0]);
-        lower.Decode(job, group * kOctets + i, pairs[i][1]);
+        upper.Decode(job, factors[0], group * kOctets + i, pairs[i][0]);
+        lower.Decode(job, factors[1], group * kOctets + i, pairs[i][1]);
       }
 #pragma unroll
       for (int n = 0; n < kColumns / 2; ++n) {
@@ -143,11 +144,11 @@ class LayeredWarp {
       if (column > 0 && column >= columns.count) break;
       const Chunk octet_sums = Shared<Chunk>(first + column * quarter(columns.pitch));
 #pragma unroll
-      for (int group = 0; group < Block::kGroups; ++group) {
-        const int octet = group * kOctets;
+      for (int group = 0; group < Block::kOffsetGroups; ++group) {
+        const int octet = group * kOffsetOctets;
         float x = AsFloat(octet_sums.words[octet]);
 #pragma unroll
-        for (int i = 1; i < kOctets; ++i) x += AsFloat(octet_sums.words[octet + i]);
+        for (int i = 1; i < kOffsetOctets; ++i) x += AsFloat(octet_sums.words[octet + i]);
 #pragma unroll
         for (int lower = 0; lower < 2; ++lower) {
           sums_[column / 2 * 4 + 2 * lower + column % 2] += factors[lower].offsets[group] * x;

@@ -31,9 +31,10 @@ struct PlainWarp {
   // Where an octet of the vectors is staged.
   __device__ static int PlaceOfOctet(const Shape& shape, int octet) {
     if constexpr (IsQuantized(kPacking)) {
-      if (shape.one_scale) return Weights::UntradedPlace(octet);
+      return shape.one_scale ? Weights::UntradedPlace(octet) : Weights::TradedPlace(octet);
+    } else {
+      return octet;
     }
-    return octet;
   }
 
   // f16 lacks the range for an f32 vector's terms, so there each weight becomes two bf16 terms.

@@ -32,8 +32,8 @@ struct Columns {
     return kHeaderBytes / kChunkBytes + column * pitch + octet;
   }
 
-  // For formats with offsets, a float for each chunk follows: the sum of its octet of `x` in the
-  // first term's column, and 0 in the others. This finds it for the chunk `slot`.
+  // For formats with offsets, a float for each chunk follows: the sum of its octet of `x`, cut into
+  // terms as its elements are. This finds it for the chunk `slot`.
   __device__ int SumOf(int slot) const { return 4 * At(count, 0) + slot - At(0, 0); }
 
   size_t Bytes(Packing packing) const {
@@ -99,12 +99,14 @@ __device__ void CutIntoTerms(int slot, Type type, const Columns& columns) {
           type == Type::kF16 ? Element<Packing::kF16>(first, i) : Element<Packing::kBf16>(first, i);
     }
   }
-  const float sum = ((values[0] + values[1]) + (values[2] + values[3])) +
-                    ((values[4] + values[5]) + (values[6] + values[7]));
+  float sum = ((values[0] + values[1]) + (values[2] + values[3])) +
+              ((values[4] + values[5]) + (values[6] + values[7]));
 #pragma unroll 1
   for (int term = 0; term < columns.terms; ++term, slot += columns.pitch) {
     if constexpr (HasOffsets(kPacking)) {
-      Shared<float>(columns.SumOf(slot)) = term == 0 ? sum * (1 / kCodeScale<kPacking>) : 0;
+      const float part = term + 1 < columns.terms ? Half<Packing::kBf16>(AsBits(sum), true) : sum;
+      Shared<float>(columns.SumOf(slot)) = part;
+      sum = (sum - part) * kTermScale;
     }
     if (term > 0) {
 #pragma unroll

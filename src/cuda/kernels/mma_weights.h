@@ -1,6 +1,6 @@
 // Brings a warp's weights from global memory into the 16-row operand of `mma`, in either layout.
 //
-// The order within a contraction is free, as long as `x` follows it. So lane 4g + t takes octet t
+// The order within a contraction is free, as long as `x` follows it. So lane 4g + t takes one octet
 // of each block of 32 weights, for row g and for row g + 8, and a 16-byte load is already a
 // fragment. Both layouts offer the same:
 //  - kOutputs: the outputs of a warp.
@@ -100,27 +100,33 @@ class AlongRows {
   __device__ void Unpack(int piece, bool one_scale) {
     if (!one_scale) {
 #pragma unroll
-      for (Chunk& chunk : chunks_[piece]) {
-        if constexpr (kBlocksPerLoad >= 2) Trade<1>(chunk);
-        if constexpr (kBlocksPerLoad == 4) Trade<2>(chunk);
-      }
+      for (Chunk& chunk : chunks_[piece]) Trade(chunk);
     }
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       if constexpr (IsQuantized(kPacking)) Widen(scales_[piece][lower]);
-      if constexpr (HasOffsets(kPacking)) Widen(offsets_[piece][lower]);
+      if constexpr (HasOffsets(kPacking)) {
+        Widen(offsets_[piece][lower]);
+        const float scale = AsFloat(scales_[piece][lower]) * kCodeScale<kPacking>;
+        const Centered<kPacking> group(scale, AsFloat(offsets_[piece][lower]));
+        scales_[piece][lower] = AsBits(scale);
+        offsets_[piece][lower] = AsBits(group.rest);
+        addends_ = lower == 0 ? AsBits(group.addend) : Halves(addends_, AsBits(group.addend), true);
+      }
     }
   }
 
   __device__ Fragment Get(int piece, int block, int /*tile*/) const {
     constexpr int kCount = kPairs<kPacking>;
     Fragment fragment{};
+    const uint32_t addends = HasOffsets(kPacking) ? Shuffle(addends_, block, 4) : 0;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
+      const uint32_t addend = HalfTwice(addends, lower);
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         const uint32_t word = chunks_[piece][lower].words[block * kWordsPerOctet + pair / kCount];
-        fragment.pairs[lower][pair] = Pair<kPacking>(word, pair % kCount);
+        fragment.pairs[lower][pair] = Pair<kPacking>(word, pair % kCount, addend);
       }
       if constexpr (IsQuantized(kPacking)) {
         fragment.scales[lower] = AsFloat(Shuffle(scales_[piece][lower], block, 4));
@@ -129,12 +135,17 @@ class AlongRows {
     return fragment;
   }
 
-  // The offset of the lane's own chunk of an unpacked piece.
+  // What `Centered` leaves of the offset of the lane's own chunk, in an unpacked piece.
   __device__ float Offset(int piece, int lower) const { return AsFloat(offsets_[piece][lower]); }
 
   // Lane t loads from block t of the piece, as far as there are blocks: `Unpack` counts on it.
   __device__ static int OwnChunk() {
     return LaneT() % kBlocksPerLoad * kWordsPerOctet + LaneT() / kBlocksPerLoad;
+  }
+
+  // Where an octet of `x` goes, to meet weights that `Unpack` has traded.
+  __device__ static int TradedPlace(unsigned octet) {
+    return static_cast<int>(octet ^ (octet / 4 % kBlocksPerLoad));
   }
 
   // Where an octet of `x` goes, to meet weights that `Unpack` leaves in the lane that loaded them.
@@ -165,19 +176,21 @@ class AlongRows {
 
   __device__ void Widen(uint32_t& bits) const { bits = AsBits(scale_type_.Widen(bits)); }
 
-  // Swaps the bit `kBit` of an octet's place in the chunk with that bit of its lane.
-  template <int kBit>
+  // Leaves lane t with octet t ^ b of each block b. Octet j of a chunk goes to lane t ^ j, which is
+  // the same register in every lane, and then each lane sorts what it has by block.
   __device__ static void Trade(Chunk& chunk) {
-    constexpr int kApart = kBit * kWordsPerOctet;
-    const bool odd = (LaneT() & kBit) != 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if ((i & kApart) != 0) continue;
-      uint32_t& first = chunk.words[i];
-      uint32_t& second = chunk.words[i + kApart];
-      const uint32_t received = ShuffleXor(odd ? first : second, kBit);
-      first = odd ? received : first;
-      second = odd ? second : received;
+    for (int i = kWordsPerOctet; i < 4; ++i) {
+      chunk.words[i] = ShuffleXor(chunk.words[i], i / kWordsPerOctet);
+    }
+#pragma unroll
+    for (int bit = 1; bit < kBlocksPerLoad; bit *= 2) {
+      const Chunk before = chunk;
+      const bool swaps = (LaneT() & bit) != 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        chunk.words[i] = swaps ? before.words[i ^ (bit * kWordsPerOctet)] : before.words[i];
+      }
     }
   }
 
@@ -193,6 +206,7 @@ class AlongRows {
   Chunk chunks_[kLoads][2] = {};
   uint32_t scales_[kLoads][2] = {};
   uint32_t offsets_[kLoads][2] = {};
+  uint32_t addends_ = 0;  // Of the unpacked piece: the upper row's, and the lower's.
 };
 
 // The contraction runs down the columns, of 16-bit weights. Eight lanes read 128 contiguous bytes

@@ -34,12 +34,12 @@ FINISH_INSTRUCTIONS = 100
 CHUNK_INSTRUCTIONS = 12
 DECODE_INSTRUCTIONS = {4: 2.5, 8: 3, 16: 1, 32: 0, 64: 0}
 LAYERED_DECODE_INSTRUCTIONS = {
-    "uint2": 3.8,
+    "uint2": 4.1,
     "uint3": 4.2,
-    "uint4": 3.3,
-    "uint5": 4.1,
+    "uint4": 3.5,
+    "uint5": 4.3,
     "uint6": 4.5,
-    "table4": 5.5,
+    "table4": 5.6,
 }
 # Derived: a strip narrower than a 128-byte line shares it with another block, and both fetch it.
 LANES_PER_LINE = 8

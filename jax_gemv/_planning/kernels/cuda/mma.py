@@ -39,18 +39,18 @@ DECODE_INSTRUCTIONS = {
     "bfloat16": 12,
     "float16": 12,
     "int8": 52,
-    "uint8": 64,
-    "int4": 39,
+    "uint8": 69,
+    "int4": 37,
     "uint4": 47,
     "float8_e4m3fn": 83,
 }
 LAYERED_DECODE_INSTRUCTIONS = {
-    "uint2": 56,
-    "uint3": 62,
-    "uint4": 51,
-    "uint5": 63,
+    "uint2": 61,
+    "uint3": 61,
+    "uint4": 54,
+    "uint5": 66,
     "uint6": 69,
-    "table4": 70,
+    "table4": 72,
 }
 SPLIT_INSTRUCTIONS = 64
 COLUMN_INSTRUCTIONS = 8
