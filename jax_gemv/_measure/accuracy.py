@@ -11,6 +11,8 @@ from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 
 ERROR_FACTOR = 16
 """The `c` of the error bound."""
+QUANTIZED_SHARE = 1e-3
+"""The share of its exact value by which a quantized product's output may be off instead."""
 PIECE_WEIGHTS = 1 << 21
 """How many weights are held in float64 at a time."""
 OFFSET_FACTOR = 3
@@ -34,7 +36,7 @@ def _wide(array: Any) -> np.ndarray:
 
 
 def _block_largest(values: np.ndarray, axis: int) -> np.ndarray:
-    """Each size replaced by the largest of its block, as the bound has it for quantized weights."""
+    """Each size replaced by the largest of its block, as the bound by groups has it."""
     length = values.shape[axis]
     largest = np.maximum.reduceat(np.abs(values), np.arange(0, length, BLOCK), axis)
     return largest.take(np.arange(length) // BLOCK, axis)
@@ -61,19 +63,22 @@ class Expected:
         is_quantized = isinstance(a, QuantizedMatrix)
         across = is_quantized and transposed == (a.axis == -1)
         x_sizes = _block_largest(x, -1) if is_quantized and not across else np.abs(x)
-        exact, magnitude = [], []
+        has_offsets = is_quantized and FORMATS[a.format].has_offsets
+        factor = ERROR_FACTOR * float(np.finfo(np.float64 if is_wide else np.float32).eps)
+        exact, summing = [], []
         for piece in pieces:
             weights = _wide((_columns if transposed else _rows)(a, piece))
-            sizes = _block_largest(weights, 0 if across else 1) if is_quantized else np.abs(weights)
             exact.append(x @ weights.T)
-            magnitude.append(x_sizes @ sizes.T)
+            bound = factor * np.abs(x) @ np.abs(weights).T
+            if is_quantized:
+                sizes = _block_largest(weights, 0 if across else 1)
+                by_groups = factor * (OFFSET_FACTOR if has_offsets else 1) * x_sizes @ sizes.T
+                bound = np.minimum(by_groups, np.maximum(bound, QUANTIZED_SHARE * abs(exact[-1])))
+            summing.append(bound)
 
-        has_offsets = is_quantized and FORMATS[a.format].has_offsets
-        epsilon = np.finfo(np.float64 if is_wide else np.float32).eps
-        factor = ERROR_FACTOR * float(epsilon) * (OFFSET_FACTOR if has_offsets else 1)
         self._shape, self._outputs = (*x.shape[:-1], outputs), np.concatenate(pieces)
         self._exact = np.concatenate(exact, axis=-1)
-        self._summing = factor * np.concatenate(magnitude, axis=-1)
+        self._summing = np.concatenate(summing, axis=-1)
 
     @classmethod
     def of_gram(cls, a: jax.Array, x: Any) -> "Expected":

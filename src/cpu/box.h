@@ -59,9 +59,29 @@ struct Box {
   void* sums;  // [vectors, SumStride(outputs)], in the sum's type.
 };
 
-// Leaves room for whole vector registers past the last output, and keeps the sums of different
-// vectors out of the same cache sets.
+// Leaves room for whole vector registers past the last output, and then for a `Doubt`. That also
+// keeps the sums of different vectors out of the same cache sets.
 constexpr int64_t SumStride(int64_t outputs) { return RoundUp(outputs, kBlock) + 16; }
+
+// How much the integer method's sums of one vector may be off, beyond a few eps of Σ|a||x|: by
+// `rounding` times a row's largest weight, plus `cancelling` times its largest offset. Both are
+// kept `kMargin` times too large, so that an output can be trusted if it is as large as its doubt.
+struct [[gnu::may_alias]] Doubt {
+  static constexpr float kMargin = 1024;
+
+  void Add(const Doubt& other) {
+    rounding += other.rounding;
+    cancelling += other.cancelling;
+    scale_bits = std::max(scale_bits, other.scale_bits);
+    offset_bits = std::max(offset_bits, other.offset_bits);
+  }
+
+  float rounding;
+  float cancelling;
+  // The largest magnitudes of the whole box's float scales and offsets, in up to 16 stored bits.
+  uint32_t scale_bits;
+  uint32_t offset_bits;
+};
 
 // The most terms in a panel, and the most outputs.
 inline constexpr int64_t kPanelSide = 256;
@@ -87,6 +107,11 @@ struct Workspace {
 
   // The part of x that `vectors` holds, as an offset into x, or -1.
   int64_t prepared = -1;
+  Doubt doubts[kMaxVectors];  // Of that part.
+  // The same for the rows that are computed again, which leave the rest as it is.
+  Range widened{};
+  alignas(kCacheLine) float widened_vector[kBlocks * kBlock];
+  int32_t widened_groups[kBlocks];
   alignas(kCacheLine) std::byte vectors[kVectorBytes + kMaxVectors * kCacheLine];
   alignas(kCacheLine) std::byte run_sums[kSumBytes];
   alignas(kCacheLine) float scales[kBands][2 * kOffsets];

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <utility>
 
 #include "common/format_table.h"
 #include "cpu/product.h"
@@ -28,6 +29,7 @@ static_assert(std::ranges::all_of(kFormats, IsDecoded));
 Workspace& ThreadWorkspace() {
   thread_local const auto workspace = std::make_unique_for_overwrite<Workspace>();
   workspace->prepared = -1;
+  workspace->widened = {};
   return *workspace;
 }
 
@@ -169,6 +171,15 @@ struct Run {
     sum(problem, box, workspace);
   }
 
+  // The box is that of the first slice.
+  void Finish(Box box, int64_t slices, int64_t slice_bytes, Workspace& workspace) const {
+    if (box.method != DotMethod::kFloat && IsQuantized(problem.packing)) {
+      box.depth = {0, problem.limits_depth ? problem.limit(box.batch) : problem.depth};
+      routines.review(problem, box, std::exchange(slices, 1), slice_bytes, workspace);
+    }
+    routines.finish(problem, box, slices, slice_bytes);
+  }
+
   // Where boxes span the contraction, each is finished by the thread that summed it.
   void Whole() const {
     RunTasks(pool, threads, grid.size(), [this](Tasks& tasks) {
@@ -176,7 +187,7 @@ struct Run {
       while (const auto task = tasks.Next()) {
         const Box box = At(*task, workspace.sums);
         Sum(box, workspace);
-        routines.finish(problem, box, 1, 0);
+        Finish(box, 1, 0, workspace);
       }
     });
   }
@@ -194,9 +205,10 @@ struct Run {
     });
     const int64_t width = grid.boxes_per_slice();
     RunTasks(pool, threads, grid.size() / grid.slices(), [&](Tasks& tasks) {
+      Workspace& workspace = ThreadWorkspace();
       while (const auto task = tasks.Next()) {
         const int64_t in_first_slice = *task / width * width * grid.slices() + *task % width;
-        routines.finish(problem, box(in_first_slice), grid.slices(), width * lines * kCacheLine);
+        Finish(box(in_first_slice), grid.slices(), width * lines * kCacheLine, workspace);
       }
     });
   }

@@ -25,6 +25,9 @@ struct Routines {
   SumBox panel;
   SweepRows symmetric;
   SweepRows gram;
+  // Comes between `dot` and `finish`, unless the method is `kFloat`. It adds up the slices, as
+  // `finish` would, and computes the doubtful sums again. The box's depth is the whole contraction.
+  void (*review)(const Problem&, const Box&, int64_t slices, int64_t slice_bytes, Workspace&);
   // Adds up `slices` copies of the box's sums, `slice_bytes` apart, and writes the result.
   void (*finish)(const Problem&, const Box&, int64_t slices, int64_t slice_bytes);
   // The wrapping sum of `count` words, read as fast as memory allows.

@@ -183,3 +183,5 @@ class Product:
         exact, magnitude = x @ self.weights.transpose(axes), np.abs(x) @ self.sizes.transpose(axes)
         factor = oracle.ERROR_FACTOR + 2**13 * (self.problem.accuracy == "one_pass")
         oracle.assert_within_bound(got, exact, magnitude, factor=factor)
+        if self.problem.format.quantized:
+            oracle.assert_small_outputs(got, self.weights.transpose(axes).mT[:, None], x)

@@ -16,6 +16,8 @@ CODE_RANGES = {"int8": (-128, 127), "uint8": (0, 255), "int4": (-8, 7), "uint4":
 FORMATS = [*CODE_RANGES, "float8_e4m3fn"]
 OTHER_FORMATS = [name for name in formats.QUANTIZED if name not in FORMATS]
 ERROR_FACTOR = 16
+QUANTIZED_SHARE = 1e-3
+"""The share of its exact value by which a quantized product's output may be off instead."""
 
 
 def wide(array):
@@ -56,6 +58,13 @@ def assert_within_bound(got, exact, magnitude, sum_dtype=None, factor=ERROR_FACT
 
 def assert_matvec(got, a, x, **options):
     assert_within_bound(got, matvec(a, x), matvec(np.abs(wide(a)), np.abs(wide(x))), **options)
+
+
+def assert_small_outputs(got, a, x):
+    """The bound on a quantized product that takes the true `a` and `x`."""
+    exact, magnitude = matvec(a, x), matvec(np.abs(wide(a)), np.abs(wide(x)))
+    least = QUANTIZED_SHARE * np.abs(exact) / (ERROR_FACTOR * float(np.finfo(f32).eps))
+    assert_within_bound(got, exact, np.maximum(magnitude, least), f32)
 
 
 def plane(units, bits):
@@ -160,7 +169,7 @@ class Quantized:
         return np.repeat(per_group, self.group, axis=-1)
 
     def largest(self, values):
-        """Each element replaced by the largest of its group, as the contract has it."""
+        """Each element replaced by the largest of its group, as the bound by groups has it."""
         starts = np.arange(0, values.shape[-1], self.group)
         largest = np.maximum.reduceat(np.abs(wide(values)), starts, axis=-1)
         return self._spread(largest)[..., : values.shape[-1]]
@@ -170,7 +179,9 @@ class Quantized:
             self.sizes[key], self.largest(np.nan_to_num(wide(x), posinf=0, neginf=0))
         )
         assert_within_bound(got, matvec(self.weights[key], x), magnitude)
+        assert_small_outputs(got, self.weights[key], x)
 
     def assert_vecmat(self, got, x, key=...):
         weights, sizes = (np.swapaxes(w[key], -1, -2) for w in (self.weights, self.sizes))
         assert_within_bound(got, matvec(weights, x), matvec(sizes, np.abs(wide(x))))
+        assert_small_outputs(got, weights, x)

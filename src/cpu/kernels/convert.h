@@ -49,7 +49,14 @@ JAX_GEMV_INLINE void StoreNarrow(void* to, Type type, Vec<T> values) {
 
 template <typename T>
 JAX_GEMV_INLINE void WidenRegisters(const std::byte* from, Type type, int64_t count, T* to) {
-  JAX_GEMV_PRAGMA(GCC unroll 2)
+  // Unrolled by hand, since GCC's own unrolling keeps an addition for each register.
+  constexpr int64_t kBatch = 8 * kLanes<T>;
+  for (; count >= kBatch; count -= kBatch, from += kBatch * Bytes(type), to += kBatch) {
+    JAX_GEMV_UNROLL
+    for (int64_t i = 0; i < kBatch; i += kLanes<T>) {
+      Store(to + i, LoadWide<T>(from + i * Bytes(type), type));
+    }
+  }
   for (int64_t i = 0; i < count; i += kLanes<T>) {
     Store(to + i, LoadWide<T>(from + i * Bytes(type), type));
   }

@@ -8,6 +8,7 @@
 
 #include "cpu/kernels/float_methods.h"
 #include "cpu/kernels/integer_method.h"
+#include "cpu/kernels/review.h"
 #include "cpu/kernels/superblock_method.h"
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
@@ -23,6 +24,8 @@ class Segment {
   static constexpr int64_t kStepBytes = Method::kStep * LowBits(F) / 8;
   static constexpr int64_t kHighStepBytes = Method::kStep * HighBits(F) / 8;
   static constexpr int64_t kSubscaleBytes = Method::kSubscaleBytes;
+  // Derived: enough to repay the call, and few enough that their scales are still in the cache.
+  static constexpr int64_t kPanelsPerNote = 8;
 
  public:
   static int64_t MaxColumns(int64_t vectors) {
@@ -42,19 +45,36 @@ class Segment {
     if (std::exchange(workspace.prepared, x_offset) != x_offset) {
       scales.ListGroups(workspace.groups);
       for (int64_t v = 0; v < box.vectors.size; ++v) {
-        Method::Prepare(p, {x_offset + v * p.depth, columns.size}, workspace.groups, segment.X(v));
+        const Range x{x_offset + v * p.depth, columns.size};
+        if constexpr (Method::kHasDoubt) {
+          workspace.doubts[v] = Method::Prepare(p, x, workspace.groups, segment.X(v));
+        } else {
+          Method::Prepare(p, x, workspace.groups, segment.X(v));
+        }
       }
     }
 
     if (MayHaveOffsets(F) && !p.format.has_offsets) scales.ClearOffsets(bands, kRows, workspace);
 
     const int64_t panel_height = scales.PanelHeight(bands);
+    Doubt largest{};
+    int64_t noted = 0;
     for (int64_t first = 0; first < bands.height; first += panel_height) {
       const Range panel = Range{0, bands.height}.Part(first, panel_height);
       if (IsQuantized(F)) scales.Load(bands, kRows, panel, workspace);
       for (int64_t i = 0; i < panel.size; ++i) {
         segment.AddRows(panel.first + i, workspace.scales[0] + i * scales.per_row());
       }
+      if (Method::kHasDoubt &&
+          (panel.end() - noted == kPanelsPerNote * panel_height || panel.end() == bands.height)) {
+        scales.NoteLargest(bands, kRows, {noted, panel.end() - noted}, largest);
+        noted = panel.end();
+      }
+    }
+    for (int64_t v = 0; Method::kHasDoubt && v < box.vectors.size; ++v) {
+      Doubt& doubt = DoubtAfter(segment.sums_ + v * segment.sum_stride_, box.outputs.size);
+      doubt.Add(workspace.doubts[v]);
+      doubt.Add(largest);
     }
   }
 
@@ -189,50 +209,17 @@ void SumRows(const Problem& p, const Box& box, Workspace& workspace) {
   }
 }
 
-// It reads whole registers. Only a finite value times 0 is ±0.
-inline bool AllFinite(const float* values, int64_t count) {
-  Words bits{};
-  for (int64_t i = 0; i < count; i += kLanes<float>) bits |= Words(Load<Floats>(values + i) * 0.0F);
-  uint32_t any = 0;
-  for (int64_t lane = 0; lane < kLanes<float>; ++lane) any |= bits[lane];
-  return any << 1 == 0;
-}
-
-// A method that regroups the arithmetic is right wherever its sum is finite. The other sums are
-// computed again weight by weight, so that NaN and infinity go exactly where they should.
-template <typename Method>
-void SumRowsOrRetry(const Problem& p, const Box& box, Workspace& workspace) {
-  SumRows<Method>(p, box, workspace);
-
-  const int64_t count = box.outputs.size;
-  for (int64_t v = 0; v < box.vectors.size; ++v) {
-    float* sums = static_cast<float*>(box.sums) + v * SumStride(count);
-    std::fill_n(sums + count, kLanes<float>, 0.0F);
-    if (AllFinite(sums, count)) continue;
-
-    Box again = box;
-    again.vectors = box.vectors.Part(v, 1);
-    again.sums = workspace.run_sums;
-    workspace.prepared = -1;
-    SumRows<FloatMethod<Method::kPacking, 1>>(p, again, workspace);
-    workspace.prepared = -1;
-    for (int64_t i = 0; i < count; ++i) {
-      if (!std::isfinite(sums[i])) sums[i] = static_cast<float*>(again.sums)[i];
-    }
-  }
-}
-
 template <Packing F>
 void SumRowsInIntegers(const Problem& p, const Box& box, Workspace& workspace) {
   if constexpr (kHasSuperblockMethod<F>) {
     if (SuperblockMethod<F>::Serves(p, box.depth)) {
-      return SumRowsOrRetry<SuperblockMethod<F>>(p, box, workspace);
+      return SumRows<SuperblockMethod<F>>(p, box, workspace);
     }
   }
   if (ValuesOf<F>(p.format) == kNarrowValues<F>) {
-    SumRowsOrRetry<IntegerMethod<F, kNarrowValues<F>>>(p, box, workspace);
+    SumRows<IntegerMethod<F, kNarrowValues<F>>>(p, box, workspace);
   } else {
-    SumRowsOrRetry<IntegerMethod<F, kWideValues<F>>>(p, box, workspace);
+    SumRows<IntegerMethod<F, kWideValues<F>>>(p, box, workspace);
   }
 }
 
@@ -244,7 +231,9 @@ void Dot(const Problem& p, const Box& box, Workspace& workspace) {
     if (box.method == DotMethod::kInteger) return SumRowsInIntegers<F>(p, box, workspace);
   } else if constexpr (kHasLateScaleMethod<F>) {
     if (box.method == DotMethod::kLateScale) {
-      return SumRowsOrRetry<LateScaleMethod<F>>(p, box, workspace);
+      SumRows<LateScaleMethod<F>>(p, box, workspace);
+      return Scale(static_cast<float*>(box.sums), box.vectors.size * SumStride(box.outputs.size),
+                   1 / LateScaleMethod<F>::kLift);
     }
   }
   WithTileVectors<F>(box.vectors.size,

@@ -27,23 +27,50 @@ void AddY(const Problem& p, Range elements, T beta, T* sums) {
 }
 
 template <typename T>
-void Finish(const Problem& p, const Box& box, int64_t slices, int64_t slice_bytes) {
-  const int64_t count = box.outputs.size;
-  for (int64_t v = 0; v < box.vectors.size; ++v) {
-    T* sums = static_cast<T*>(box.sums) + v * SumStride(count);
-    for (int64_t slice = 1; slice < slices; ++slice) {
-      const T* terms = sums + slice * slice_bytes / int64_t{sizeof(T)};
-      for (int64_t i = 0; i < count; i += kLanes<T>) AddTo(sums + i, Load<Vec<T>>(terms + i));
-    }
+void AddSlices(T* sums, int64_t count, int64_t slices, int64_t slice_bytes) {
+  for (int64_t slice = 1; slice < slices; ++slice) {
+    const T* terms = sums + slice * slice_bytes / int64_t{sizeof(T)};
+    for (int64_t i = 0; i < count; i += kLanes<T>) AddTo(sums + i, Load<Vec<T>>(terms + i));
+  }
+}
 
-    const int64_t vector = box.batch * p.vectors + box.vectors.first + v;
-    const Range elements{vector * p.outputs + box.outputs.first, count};
-    const auto scalar = [&](const void* array) {
-      return static_cast<const T*>(array)[vector * p.scalar_stride];
-    };
-    if (p.alpha != nullptr) Scale(sums, count, scalar(p.alpha));
-    if (p.beta != nullptr && scalar(p.beta) != 0) AddY(p, elements, scalar(p.beta), sums);
-    Narrow(sums, p.out, p.out_type, elements);
+// What the result holds for one of a box's vectors.
+template <typename T>
+class Outputs {
+ public:
+  Outputs(const Problem& p, const Box& box, int64_t v)
+      : p_(p),
+        vector_(box.batch * p.vectors + box.vectors.first + v),
+        elements_{vector_ * p.outputs + box.outputs.first, box.outputs.size} {}
+
+  T alpha() const { return p_.alpha == nullptr ? 1 : Scalar(p_.alpha); }
+  T beta() const { return p_.beta == nullptr ? 0 : Scalar(p_.beta); }
+
+  void ApplyEpilogue(T* sums) const {
+    if (p_.alpha != nullptr) Scale(sums, elements_.size, alpha());
+    if (beta() != 0) AddY(p_, elements_, beta(), sums);
+  }
+
+  void Write(const T* values) const { Narrow(values, p_.out, p_.out_type, elements_); }
+
+ private:
+  T Scalar(const void* array) const {
+    return static_cast<const T*>(array)[vector_ * p_.scalar_stride];
+  }
+
+  const Problem& p_;
+  int64_t vector_;
+  Range elements_;
+};
+
+template <typename T>
+void Finish(const Problem& p, const Box& box, int64_t slices, int64_t slice_bytes) {
+  for (int64_t v = 0; v < box.vectors.size; ++v) {
+    T* sums = static_cast<T*>(box.sums) + v * SumStride(box.outputs.size);
+    AddSlices(sums, box.outputs.size, slices, slice_bytes);
+    const Outputs<T> outputs(p, box, v);
+    outputs.ApplyEpilogue(sums);
+    outputs.Write(sums);
   }
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/kernels/decoders.h"
+#include "cpu/kernels/finish.h"
 #include "cpu/kernels/scales.h"
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
@@ -35,6 +36,7 @@ struct FloatMethod {
   static constexpr int64_t kStepsPerRun = 128 / kParts<F>;
 
   static constexpr int64_t kSubscaleBytes = 0;  // Of a step, that the method reads for itself.
+  static constexpr bool kHasDoubt = false;      // Whether `Prepare` returns one.
 
   struct Step {
     Vec<T> parts[kParts<F>];
@@ -77,7 +79,18 @@ inline constexpr bool kHasLateScaleMethod =
 
 template <Packing F>
 struct LateScaleMethod : FloatMethod<F, 1> {
-  static_assert(FloatMethod<F, 1>::kRows == 4);
+  using Floating = FloatMethod<F, 1>;
+  static_assert(Floating::kRows == 4);
+
+  // x is taken this many times too large, and so are the sums, so that no code times x underflows
+  // before its scale. What overflows instead is computed again.
+  static constexpr float kLift = 0x1p32F;
+
+  static void Prepare(const Problem& p, Range x, const int32_t* groups,
+                      typename Floating::Step* steps) {
+    Floating::Prepare(p, x, groups, steps);
+    Scale(reinterpret_cast<float*>(steps), RoundUp(x.size, kBlock), kLift);
+  }
 
   template <bool kPartial>
   JAX_GEMV_INLINE static void Add(const Operands<LateScaleMethod>& in, Floats (&sums)[1][4]) {

@@ -5,13 +5,15 @@
 // signed bytes. The codes then multiply whole registers of bytes, and the integer sums are exact. x
 // is off by at most one ulp of the largest of those elements.
 //
-// What integers can't carry (NaN, infinity, x near underflow) makes the sum NaN, which
-// `SumRowsOrRetry` then computes in floats.
+// That matters where the large elements meet small weights, and so does adding the offsets apart.
+// `Prepare` says by how much, and review.h computes the outputs that are too small for it again.
+// NaN and infinity, which integers can't carry, make the sum NaN and take the same way.
 #pragma once
 
 #include "cpu/kernels/byte_dots.h"
 #include "cpu/kernels/float_methods.h"
 #include "cpu/kernels/run_codes.h"
+#include "cpu/kernels/run_doubts.h"
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
@@ -38,6 +40,10 @@ struct IntegerMethod {
   static constexpr int64_t kStep = kPerLane * kLanes<float>;
   static constexpr int64_t kStepsPerRun = 128;
   static constexpr int64_t kSubscaleBytes = 0;
+  static constexpr bool kHasDoubt = true;
+  // Derived: the codes' sum and x's are rounded as they become floats, and so is the row's sum
+  // between the two. Together they have a standard deviation of about 0.75.
+  static constexpr Roundings kRoundings{.most = 3, .likely = 4};
 
   struct Step {
     Dots dots;
@@ -46,11 +52,12 @@ struct IntegerMethod {
     Ints groups;  // Counted from the group of the step's first column.
   };
 
-  static void Prepare(const Problem& p, Range x, const int32_t* groups, Step* steps) {
+  static Doubt Prepare(const Problem& p, Range x, const int32_t* groups, Step* steps) {
+    RunDoubts doubts;
     for (int64_t first = 0; first < x.size; first += kStep) {
       const Range part = x.Part(first, kStep);
       Step& step = steps[first / kStep];
-      PrepareDigits(p, part, step);
+      PrepareDigits(p, part, step, doubts);
 
       // Runs past the end of the row take the first group, whose scale is sure to be there.
       int32_t runs[kLanes<float>] = {};
@@ -61,14 +68,17 @@ struct IntegerMethod {
       }
       step.groups = Shuffle<RunOf>(Load<Ints>(runs), Load<Ints>(runs));
     }
+    return doubts.Total(kRoundings);
   }
 
   // All of a step but its groups.
-  [[gnu::noinline]] static void PrepareDigits(const Problem& p, Range x, Step& step) {
+  [[gnu::noinline]] static void PrepareDigits(const Problem& p, Range x, Step& step,
+                                              RunDoubts& doubts) {
     alignas(kRegisterBytes) float values[kStep];
     if (x.size < kStep) std::memset(values, 0, sizeof values);
     Widen(p.x, p.x_type, x, values);
-    Split(values, step);
+    Split(values, step, doubts);
+    if (p.format.has_offsets) doubts.AddSums(step.sum);
     step.dots.CancelBias(Codes::Bias(p.format));
   }
 
@@ -89,7 +99,7 @@ struct IntegerMethod {
     }
   }
 
-  JAX_GEMV_INLINE static void Split(const float* values, Step& step) {
+  JAX_GEMV_INLINE static void Split(const float* values, Step& step, RunDoubts& doubts) {
     Floats x[kPerLane];
     Transpose(values, x);
     Ints largest{};
@@ -101,18 +111,22 @@ struct IntegerMethod {
     // Three signed bytes reach only 2^23 - 0x8081, so a mantissa that close to 2 takes the next
     // exponent.
     const Ints exponent = Ints((Words(largest) + 2 * 0x8100) >> 23);
-    const Ints usable = exponent > 22 && exponent < 255;
-    const Words unit = Words(usable ? exponent - 22 : Splat(127)) << 23;
+    // The unit is at least 2^-100, so that nothing that it multiplies underflows.
+    constexpr int kLeast = 127 - 100;
+    const Words unit = Words(Max(exponent - 22, Splat(kLeast))) << 23;
     const auto inverse = Floats((254U << 23) - unit);
-    step.unit = usable || largest == 0 ? Floats(unit) : Splat(NAN);
+    step.unit = exponent < 255 ? Floats(unit) : Splat(NAN);
 
     Words total{};
+    Floats excess{};
     Words digits[Dots::kDigits][Codes::kCount];
     Clear(digits);
     JAX_GEMV_UNROLL
     for (int i = 0; i < kPerLane; ++i) {
-      const auto integer = Words(Round(x[i] * inverse));
+      const Floats exact = x[i] * inverse;
+      const auto integer = Words(Round(exact));
       total += integer;
+      excess += RunDoubts::Excess(exact, ToFloats(Ints(integer)));
       const int byte = i / kPerByte;
       JAX_GEMV_UNROLL
       for (int digit = 0; digit < Dots::kDigits; ++digit) {
@@ -125,6 +139,7 @@ struct IntegerMethod {
       step.dots.digits[digit][i % Codes::kCount] = digits[digit][i % Codes::kCount];
     }
     step.sum = ToFloats(Ints(total)) * step.unit;
+    doubts.AddErrors(excess, step.unit, exponent - 22 < kLeast);
   }
 
   // A signed digit, as a byte. Those of 6 bits run from −32 to 31, and the top one to 32.

@@ -4,6 +4,7 @@
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/gram.h"
 #include "cpu/kernels/read.h"
+#include "cpu/kernels/review.h"
 #include "cpu/kernels/symmetric.h"
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
@@ -16,6 +17,7 @@ template <int... kNumbers>
 struct ByPacking {
   static constexpr SumBox kDot[] = {Dot<static_cast<Packing>(kNumbers)>...};
   static constexpr SumBox kAxpy[] = {Axpy<static_cast<Packing>(kNumbers)>...};
+  static constexpr SumRow kSumRow[] = {SumRowInFloats<static_cast<Packing>(kNumbers)>...};
 };
 
 template <int... kNumbers>
@@ -39,13 +41,19 @@ void AnyGram(const Problem& p, const Box& box, void* scratch) {
   (p.sum_type == Type::kF64 ? Gram<double> : Gram<float>)(p, box, scratch);
 }
 
+void AnyReview(const Problem& p, const Box& box, int64_t slices, int64_t slice_bytes,
+               Workspace& workspace) {
+  Review(p, box, slices, slice_bytes, Instances::kSumRow[static_cast<int>(p.packing)], workspace);
+}
+
 void AnyFinish(const Problem& p, const Box& box, int64_t slices, int64_t slice_bytes) {
   (p.sum_type == Type::kF64 ? Finish<double> : Finish<float>)(p, box, slices, slice_bytes);
 }
 
 }  // namespace
 
-extern const Routines kRoutines{AnyDot, AnyAxpy, Panel, AnySymmetric, AnyGram, AnyFinish, Read};
+extern const Routines kRoutines{AnyDot,  AnyAxpy,   Panel,     AnySymmetric,
+                                AnyGram, AnyReview, AnyFinish, Read};
 
 }  // namespace jax_gemv::cpu::JAX_GEMV_ISA
 

@@ -64,14 +64,46 @@ class Scales {
       for (int64_t row = 0; row < rows.size; row += together) {
         const Range groups{first_ + (rows.first + row) * stride_, together * per_row_};
         PrefetchGroups({groups.first + rows.size * stride_, groups.size});
-        float* to = workspace.scales[band] + row * per_row_;
-        if (!two_levels_) {
-          LoadSpans(groups, to, workspace);
+        LoadGroups(groups, workspace.scales[band] + row * per_row_, workspace);
+      }
+    }
+  }
+
+  // They go to `workspace.scales[0]`. Returns how many of them lie over the columns.
+  [[gnu::noinline]] int64_t LoadRow(int64_t row, Workspace& workspace) const {
+    LoadGroups({first_ + row * stride_, per_row_}, workspace.scales[0], workspace);
+    const bool ends_in_padding = group_ < kBlock && (columns_.end() - 1) % kBlock < group_;
+    return per_row_ - ends_in_padding;
+  }
+
+  // Raises the doubt's largest scale and offset to those of some rows of each band. It compares
+  // the stored bits, of which a register holds twice as many as of floats.
+  [[gnu::noinline]] void NoteLargest(const Bands& bands, int64_t count, Range steps,
+                                     Doubt& doubt) const {
+    const int64_t size = p_.scale_bytes();
+    const auto magnitude = Pairs(Splat(size == 4 ? 0x7fff0000U : 0x7fff7fffU));
+    Vec<uint8_t> exponents{};
+    Pairs scales{};
+    Pairs offsets{};
+    for (int64_t band = 0; band < count; ++band) {
+      const Range rows = bands.Part(band, steps);
+      const int64_t together = per_row_ == stride_ ? rows.size : 1;
+      for (int64_t row = rows.first; row < rows.end(); row += together) {
+        const Range groups{first_ + row * stride_, together * per_row_};
+        const Range over = two_levels_ ? SpansOf(groups) : groups;
+        const Range bytes{over.first * size, over.size * size};
+        if (p_.format.exponent_scales) {
+          exponents = Largest(exponents, p_.scales, bytes, ~Vec<uint8_t>{});
         } else {
-          LoadTwoLevels(groups, to, workspace);
+          scales = Largest(scales, p_.scales, bytes, magnitude);
+          if (p_.offsets != nullptr) offsets = Largest(offsets, p_.offsets, bytes, magnitude);
         }
       }
     }
+    // As a bf16, an exponent is its power of two.
+    const uint32_t scale = p_.format.exponent_scales ? LargestLane<uint8_t>(exponents) << 7
+                                                     : LargestLane<uint16_t>(scales);
+    doubt.Add({0, 0, scale, p_.offsets == nullptr ? 0U : LargestLane<uint16_t>(offsets)});
   }
 
  private:
@@ -112,15 +144,45 @@ class Scales {
     return workspace.last_bytes;
   }
 
+  template <typename V>
+  JAX_GEMV_INLINE static V Largest(V largest, const void* array, Range bytes, V mask) {
+    const std::byte* from = static_cast<const std::byte*>(array) + bytes.first;
+    if (bytes.size < kRegisterBytes) {
+      V all{};
+      std::memcpy(&all, from, bytes.size);
+      return Max(largest, all & mask);
+    }
+    const std::byte* last = from + bytes.size - kRegisterBytes;
+    constexpr int64_t kBatch = int64_t{8} * kRegisterBytes;
+    for (; last - from >= kBatch; from += kBatch) {
+      JAX_GEMV_UNROLL
+      for (int64_t i = 0; i < kBatch; i += kRegisterBytes) {
+        largest = Max(largest, JAX_GEMV_ISA::Load<V>(from + i) & mask);
+      }
+    }
+    for (; from < last; from += kRegisterBytes) {
+      largest = Max(largest, JAX_GEMV_ISA::Load<V>(from) & mask);
+    }
+    return Max(largest, JAX_GEMV_ISA::Load<V>(last) & mask);
+  }
+
+  JAX_GEMV_INLINE void LoadGroups(Range groups, float* to, Workspace& workspace) const {
+    if (!two_levels_) {
+      LoadSpans(groups, to, workspace);
+    } else {
+      LoadTwoLevels(groups, to, workspace);
+    }
+  }
+
   // Float scales times the unit, and their offsets `kOffsets` further on.
   JAX_GEMV_INLINE void LoadSpans(Range wanted, float* to, Workspace& workspace) const {
     const float unit = p_.format.unit;
     if (p_.format.exponent_scales) {
       const std::byte* from = WithSlack(p_.scales, spans(), wanted, workspace);
-      const Ints shift = (Ints(Splat(unit)) >> 23) - 127;
       for (int64_t i = 0; i < wanted.size; i += kLanes<float>) {
-        const Ints exponents = Extend<uint8_t>(from + i) + shift;
-        Store(to + i, (exponents > 0 ? exponents : 0) << 23);
+        // The exponent 255 stands for NaN. Shifted, it is infinity, which 0 turns into that.
+        const auto powers = Floats(Extend<uint8_t>(from + i) << 23);
+        Store(to + i, Fma(powers, Floats{}, powers * unit));
       }
       return;
     }

@@ -35,7 +35,12 @@ struct SuperblockMethod {
   // Measured on a Zen 3: with three planes to a row, 2 rows are 4% faster than 4.
   static constexpr int kRows = kRegisterBytes == 32 ? 2 : 4;
   static constexpr int64_t kStep = kSuperblock;
-  static constexpr int64_t kStepsPerRun = 128;
+  // An offset cancels against codes in other lanes, so only at the end of a run of steps.
+  static constexpr int64_t kStepsPerRun = kOffsets ? 16 : 128;
+  static constexpr bool kHasDoubt = true;
+  // Derived: a dozen roundings have a standard deviation of 1.5, or of 5.5 if a lane's sum keeps
+  // growing through the run of steps.
+  static constexpr Roundings kRoundings{.most = 12, .likely = 20};
   static constexpr int64_t kPartsPerStep = kStep / Part::kStep;
   static constexpr int64_t kSubscaleBytes = kStep / kSubgroup * (kOffsets ? 2 : 1);
 
@@ -52,15 +57,14 @@ struct SuperblockMethod {
            columns.size % kStep == 0;
   }
 
-  static void Prepare(const Problem& p, Range x, const int32_t* /*groups*/, Step* steps) {
+  static Doubt Prepare(const Problem& p, Range x, const int32_t* /*groups*/, Step* steps) {
+    RunDoubts doubts;
     for (int64_t first = 0; first < x.size; first += kStep) {
       Step& step = steps[first / kStep];
       float sums[kLanes<float>] = {};
       for (int64_t i = 0; i < kPartsPerStep; ++i) {
-        Part::PrepareDigits(p, x.Part(first + i * Part::kStep, Part::kStep), step.parts[i]);
-        // This undoes the factor of `PickBytes`. Where that would underflow, floats take over.
-        Floats& unit = step.parts[i].unit;
-        unit = unit < 0x1p-100F ? Splat(NAN) : unit * kByteFactor;
+        Part::PrepareDigits(p, x.Part(first + i * Part::kStep, Part::kStep), step.parts[i], doubts);
+        step.parts[i].unit *= kByteFactor;  // This undoes the factor of `PickBytes`.
         // A group's two runs are in neighbouring lanes.
         JAX_GEMV_UNROLL
         for (int lane = 0; kOffsets && lane < kLanes<float>; lane += 2) {
@@ -70,6 +74,7 @@ struct SuperblockMethod {
       }
       step.sums = Load<Floats>(sums) * kByteFactor;
     }
+    return doubts.Total(kRoundings);
   }
 
   template <bool kPartial>

@@ -74,6 +74,13 @@ JAX_GEMV_INLINE Vec<T> Splat(T value) {
 
 JAX_GEMV_INLINE Floats ToFloats(Ints values) { return __builtin_convertvector(values, Floats); }
 
+JAX_GEMV_INLINE Floats Abs(Floats values) { return Floats(Words(values) & 0x7fffffff); }
+
+template <typename V>
+JAX_GEMV_INLINE V Max(V a, V b) {
+  return a > b ? a : b;
+}
+
 // The same address, but unknown to the compiler. Otherwise GCC keeps what it loaded from there for
 // a second use, and with too few registers it does so by copying it to the stack.
 template <typename T>
@@ -156,6 +163,23 @@ JAX_GEMV_INLINE Vec<T, 16> SumPieces(Vec<T> terms) {
   JAX_GEMV_UNROLL
   for (int i = 1; i < kRegisterBytes / 16; ++i) pieces[0] += pieces[i];
   return pieces[0];
+}
+
+JAX_GEMV_INLINE float SumOfLanes(Floats terms) {
+  const Vec<float, 16> piece = SumPieces<float>(terms);
+  return (piece[0] + piece[1]) + (piece[2] + piece[3]);
+}
+
+template <typename T>
+JAX_GEMV_INLINE T LargestLane(Vec<T> values) {
+  Vec<T, 16> pieces[kRegisterBytes / 16];
+  Store(pieces, values);
+  JAX_GEMV_UNROLL
+  for (int i = 1; i < kRegisterBytes / 16; ++i) pieces[0] = Max(pieces[0], pieces[i]);
+  T largest = pieces[0][0];
+  JAX_GEMV_UNROLL
+  for (size_t i = 1; i < 16 / sizeof(T); ++i) largest = Max<T>(largest, pieces[0][i]);
+  return largest;
 }
 
 // Sets `sums[i]` to the sum of the lanes of `terms[i]`, for 4 of them.

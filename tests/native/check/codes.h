@@ -10,8 +10,8 @@
 namespace jax_gemv::check {
 
 struct Codes {
-  // Weight i, and what the error bound takes for its size: for narrow codes, one that is as large
-  // as the largest of a group is likely to be.
+  // Weight i, and what the bound by groups takes for its size: for narrow codes, one that is as
+  // large as the largest of a group is likely to be.
   void Weight(const Problem& p, int64_t i, double& weight, double& size) const {
     const int64_t span = i / p.group_size;
     double scale =
@@ -23,15 +23,18 @@ struct Codes {
       const int subscale = Byte(p.subscales, at);
       scale *= p.format.subscales == Subscales::kFp8 ? Fp8(subscale) : Signed(subscale);
       if (p.format.has_offsets) offset *= Signed(Byte(p.subscales, at + 1));
+      scale = static_cast<float>(scale);
+      offset = static_cast<float>(offset);
     }
     const double value = CodeValue(p, i);
     const double least = Bits(p.packing) < 8 ? 1 << (Bits(p.packing) - 1) : 0;
-    weight = scale * value + offset;
+    weight = (fuses ? scale * value : static_cast<float>(scale * value)) + offset;
     size = std::abs(scale) * std::max(std::abs(value), least) + std::abs(offset);
   }
 
   Array* scales = nullptr;
   Array* offsets = nullptr;
+  bool fuses = true;  // Whether the kernels can add the offset before they round.
 
  private:
   static int Byte(const void* array, int64_t i) { return static_cast<const uint8_t*>(array)[i]; }

@@ -13,6 +13,7 @@ namespace jax_gemv::check {
 // A compensated sum, since long double is no wider than double on some processors.
 struct Exact {
   void Add(double term, double its_size) {
+    true_size += std::abs(term);
     term -= lost;
     const double next = value + term;
     lost = std::isfinite(next) ? (next - value) - term : 0;
@@ -22,13 +23,15 @@ struct Exact {
 
   double value = 0;
   double lost = 0;
-  double size = 0;  // What the error bound multiplies.
+  double size = 0;       // What the error bound multiplies.
+  double true_size = 0;  // The terms' own magnitudes.
 };
 
 class Contract {
  public:
   // Throws unless every output is within the bound.
-  void Verify() const {
+  void Verify(bool fuses) {
+    codes_.fuses = fuses;
     for (int64_t b = 0; b < p_.batch; ++b) {
       p_.structure == Structure::kGram ? VerifyGram(b) : VerifyProduct(b);
     }
@@ -99,8 +102,14 @@ class Contract {
         const double alpha = alpha_ != nullptr ? alpha_->Get(vector * p_.scalar_stride) : 1;
         const double beta = beta_ != nullptr ? beta_->Get(vector * p_.scalar_stride) : 0;
         const double added = beta == 0 ? 0 : beta * y_->Get(at);
-        VerifyElement(at, (alpha == 0 ? 0 : alpha * sum.value) + added,
-                      (alpha == 0 ? 0 : std::abs(alpha) * sum.size) + std::abs(added));
+        const auto scaled = [&](double value) { return alpha == 0 ? 0 : alpha * value; };
+        const double expected = scaled(sum.value) + added;
+        VerifyElement(at, expected, std::abs(scaled(sum.size)) + std::abs(added));
+        if (!IsQuantized(p_.packing)) continue;
+        // Either within 0.1%, or within the bound of a float matrix.
+        const double share = 1e-3 * std::abs(expected) / (16 * 0x1p-23);
+        VerifyElement(at, expected,
+                      std::max(std::abs(scaled(sum.true_size)) + std::abs(added), share));
       }
     }
   }

@@ -20,6 +20,7 @@ class Example : public Contract {
     ChooseShape();
     MakeMatrix();
     MakeVectors();
+    if (IsQuantized(p_.packing) && Chance(0.5)) MakeOutputsSmall();
     if (p_.structure == Structure::kGram) {
       if (Chance(0.7)) MakeDiagonal();
     } else if (p_.structure != Structure::kGeneral) {
@@ -163,11 +164,13 @@ class Example : public Contract {
         if (i % p_.row_stride >= p_.columns()) low[i] = 0x7f;
       }
     }
-    p_.a = low.data();
-    p_.high_bits = RandomBytes(weights * HighBits(p_.packing) / 8).data();
-    const auto subscales = RandomBytes(p_.subscale_bytes(weights));
-    if (p_.format.subscales == Subscales::kFp8) MakeNanRare(subscales);
-    p_.subscales = subscales.data();
+    low_ = low;
+    high_ = RandomBytes(weights * HighBits(p_.packing) / 8);
+    subscales_ = RandomBytes(p_.subscale_bytes(weights));
+    if (p_.format.subscales == Subscales::kFp8) MakeNanRare(subscales_);
+    p_.a = low_.data();
+    p_.high_bits = high_.data();
+    p_.subscales = subscales_.data();
     MakeScales(rows);
   }
 
@@ -201,6 +204,30 @@ class Example : public Contract {
     const int64_t length = p_.structure == Structure::kGram ? p_.depth : p_.outputs;
     out_ = &arrays_.emplace_back(p_.out_type, p_.batch * p_.vectors * length);
     p_.out = out_->bytes.data();
+  }
+
+  // Most weights become 0, or nearly so at a zero point, and most elements of x become tiny.
+  void MakeOutputsSmall() {
+    const bool has_offsets = p_.format.has_offsets;
+    const int zero = has_offsets ? (1 << Bits(p_.packing)) - 1 : p_.format.bias;
+    const double kept = OneOf({0.0, 0.002, 0.05});
+    const auto fill = [&](std::span<uint8_t> plane, int bits, int code) {
+      const int byte = code % (1 << bits) * (bits == 0 ? 0 : 255 / ((1 << bits) - 1));
+      for (uint8_t& each : plane) each = Chance(kept) ? each : byte;
+    };
+    fill(low_, LowBits(p_.packing), zero);
+    fill(high_, HighBits(p_.packing), zero >> LowBits(p_.packing));
+    for (int64_t i = 0; has_offsets && i < codes_.offsets->size; ++i) {
+      codes_.offsets->Set(i, -zero * codes_.scales->Get(i));
+    }
+    for (size_t i = 0; has_offsets && i < subscales_.size(); i += 2) {
+      subscales_[i + 1] = subscales_[i];
+    }
+    const double tiny = std::ldexp(Uniform(), static_cast<int>(-Between(0, 30)));
+    const bool equal = Chance(0.5);
+    for (int64_t i = 0; i < x_->size; ++i) {
+      if (Chance(0.95)) x_->Set(i, equal ? tiny : tiny * Uniform());
+    }
   }
 
   void MakeDiagonal() {
@@ -298,6 +325,9 @@ class Example : public Contract {
   LaunchParameters launch_;
   std::list<Array> arrays_;
   std::list<Memory> codes_memory_;
+  std::span<uint8_t> low_;
+  std::span<uint8_t> high_;
+  std::span<uint8_t> subscales_;
   std::vector<int32_t> index_;
   std::vector<int32_t> limits_;
 };

@@ -27,6 +27,12 @@ namespace {
 constexpr int kCallers = 3;
 constexpr int kThreads = 4;
 
+#ifdef __FP_FAST_FMAF
+constexpr bool kPortableFuses = true;
+#else
+constexpr bool kPortableFuses = false;
+#endif
+
 // Stands in for XLA's.
 class ThreadPool {
  public:
@@ -78,7 +84,7 @@ void FlushSubnormals() {
 void CheckProduct(int seed, const cpu::Isa& isa, const cpu::Pool& pool) {
   Example example(seed);
   cpu::RunProduct(example.WithThreads(1), *isa.routines, pool);
-  example.Verify();
+  example.Verify(kPortableFuses || isa.name != "portable");
   const auto alone = example.Result();
   cpu::RunProduct(example.WithThreads(2 + seed % kThreads), *isa.routines, pool);
   Require(example.Result() == alone, "the bits depend on the number of threads");
