@@ -1,12 +1,15 @@
 """Checks of the arguments from which a `QuantizedMatrix` is made."""
 
+import contextlib
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_gemv._weights.codes import nan_where
 from jax_gemv._weights.formats import BLOCK, FORMATS, GGUF_NAMES, QUANTIZED, WHOLE_CODES, Format
 from jax_gemv._weights.pieces import pieces
 
@@ -67,19 +70,40 @@ def _comparable(values: Any) -> Any:
     return values if values.dtype.itemsize >= 4 else values.astype(np.float32)
 
 
+@contextlib.contextmanager
+def _at_once() -> Iterator[None]:
+    """Concrete arrays are read even inside a traced function, and may hold anything."""
+    with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
+        yield
+
+
+def _range(piece: Any) -> tuple[float, float]:
+    """The largest is NaN if any value is."""
+    if isinstance(piece, jax.Array):
+        least, most = jax.device_get(_device_range(piece))
+        return float(least), float(most)
+    wide = _comparable(piece)
+    return float(wide.min()), float(wide.max())
+
+
+def largest_size(array: Any) -> float:
+    """Of a concrete array's values. It is NaN if any of them is."""
+    if array.size == 0:
+        return 0.0
+    with _at_once():
+        ends = [_range(piece) for _, piece in pieces(array, int(np.argmax(array.shape)))]
+    return float(np.abs(ends).max())
+
+
 def check_values(array: Any, name: str, low: float, high: float, wanted: str) -> None:
     """Names a value that is NaN or out of range. Traced values can't be checked."""
     if isinstance(array, jax.core.Tracer) or array.size == 0:
         return
     along = int(np.argmax(array.shape)) if array.ndim else 0
-    with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
+    with _at_once():
         for start, piece in pieces(array, along):
-            if isinstance(piece, jax.Array):
-                least, most = jax.device_get(_device_range(piece))
-            else:
-                piece = _comparable(piece)
-                least, most = piece.min(), piece.max()
-            if low <= float(least) and float(most) <= high:
+            least, most = _range(piece)
+            if low <= least and most <= high:
                 continue
             host = np.asarray(jax.device_get(piece), np.float64)
             where = np.unravel_index(np.argmin((low <= host) & (host <= high)), host.shape)
@@ -107,6 +131,32 @@ def checked_codes(codes: Any, format: Format) -> Any:
         )
     check_values(codes, "codes", low, high, f"from {low} to {high} in {format.name}")
     return codes
+
+
+def nan_where_unfit(
+    codes: Any, scales: jax.Array, offsets: jax.Array | None, format: Format, axis: int
+) -> jax.Array:
+    """The scales, with NaN over each traced code or factor that would raise if it were concrete."""
+    assert format.code_range is not None
+    if isinstance(codes, jax.core.Tracer) and codes.dtype != format.name:
+        (low, high), wide = format.code_range, codes.astype(np.float32)
+        scales = nan_where(((wide < low) | (wide > high)).any(axis, keepdims=True), scales)
+    for factors in (scales, offsets):
+        if isinstance(factors, jax.core.Tracer):
+            scales = nan_where(jnp.isinf(factors), scales)
+    return scales
+
+
+def _check_unambiguous(length: int, groups: int) -> None:
+    """Sizes are mostly powers of two, so one with a short last group is as likely as equal ones."""
+    equal = length // groups
+    power = 2 ** (equal - 1).bit_length()
+    if power != equal and (groups - 1) * power < length:
+        raise ValueError(
+            f"{groups} scales for {length} codes may be groups of {equal}, or of {power} with a "
+            f"short last one. Pass group_size={equal} or group_size={power}; after q.to_codes(), "
+            "pass q.group_size."
+        )
 
 
 def _checked_group_size(
@@ -137,6 +187,7 @@ def _checked_group_size(
         return int(stated) if stated <= length else None
     if groups > 1:
         check_group_size(length // groups, length)
+        _check_unambiguous(length, groups)
     return length // groups if groups > 1 else None
 
 

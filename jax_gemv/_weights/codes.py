@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_gemv._weights.formats import BLOCK, Format
+from jax_gemv._weights.formats import BLOCK, NAN_EXPONENT, Format
 
 OCTET = 8
 
@@ -113,9 +113,17 @@ def _float_scales(scales: Any, format: Format, dtype: Any) -> jax.Array:
     """With the format's unit in them."""
     if format.exponent_scales:
         exponents = jnp.maximum(scales.astype(np.int32) + int(math.log2(format.unit)), 0)
-        return (exponents << 23).view(np.float32).astype(dtype)
+        nan = np.float32(np.nan).view(np.int32)
+        bits = jnp.where(scales == NAN_EXPONENT, nan, exponents << 23)
+        return bits.view(np.float32).astype(dtype)
     scales = jnp.asarray(scales).astype(dtype)
     return scales if format.unit == 1 else scales * format.unit
+
+
+def nan_where(is_nan: jax.Array, scales: jax.Array) -> jax.Array:
+    """The scales, of either kind, with NaN in these places. Every weight under them is then NaN."""
+    nan = NAN_EXPONENT if scales.dtype == np.uint8 else np.nan
+    return jnp.where(is_nan, np.asarray(nan, scales.dtype), scales)
 
 
 def _subfactors(leaves: Leaves, format: Format) -> tuple[Any, Any]:

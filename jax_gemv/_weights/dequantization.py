@@ -14,23 +14,27 @@ _CALLS: dict[str, tuple[Any, Any]] = {}
 
 
 @functools.cache
-def _call(compute: Callable[[Any, np.dtype], jax.Array], structure: Any, dtype: np.dtype) -> Any:
+def _call(
+    compute: Callable[[Any, np.dtype], jax.Array], structure: Any, dtype: np.dtype, name: str
+) -> Any:
     def call(*leaves: jax.Array) -> jax.Array:
         return compute(structure.unflatten(leaves), dtype)
 
-    # The name must not depend on what ran before: it is part of the compilation cache's key.
-    static = "_".join(map(str, (*structure.node_data()[1], structure.num_leaves, dtype)))
-    call.__name__ = f"dequantize_{static}"
-    _CALLS[call.__name__] = structure, jax.jit(call)
-    return _CALLS[call.__name__][1]
+    call.__name__ = name
+    _CALLS[name] = structure, jax.jit(call)
+    return _CALLS[name][1]
 
 
 def dequantize_in_one_call(
     compute: Callable[[Any, np.dtype], jax.Array], matrix: Any, dtype: Any
 ) -> jax.Array:
     """`compute(matrix, dtype)`."""
+    structure: Any
     leaves, structure = jax.tree.flatten(matrix)
-    return _call(compute, structure, jax.dtypes.canonicalize_dtype(dtype))(*leaves)
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    # The name must not depend on what ran before: it is part of the compilation cache's key.
+    static = "_".join(map(str, (*structure.node_data()[1], structure.num_leaves, dtype)))
+    return _call(compute, structure, dtype, f"dequantize_{static}")(*leaves)
 
 
 def dequantized_structure(eqn: JaxprEqn) -> Any:

@@ -11,6 +11,8 @@ BLOCK = 32
 """A quantized row is padded to a multiple of this many codes, and so is what one scale covers."""
 SCALE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "uint8": 1}
 """The types of scale that kernels read. A uint8 scale is an exponent."""
+NAN_EXPONENT = 255
+"""The uint8 scale that stands for NaN, as in the OCP's E8M0."""
 SUPERBLOCK = 256
 """The weights under one float scale in GGUF's two-level types."""
 
@@ -67,7 +69,7 @@ class Format:
     span: int | None = None
     """The weights under one float scale, where the name fixes that too."""
     exponent_scales: bool = False
-    """Whether a scale is a byte `e` that stands for `2 ** (e - 127)`."""
+    """Whether a scale is a byte `e` that stands for `2 ** (e - 127)`, or for NaN."""
 
     @property
     def quantized(self) -> bool:

@@ -7,10 +7,12 @@ import numpy as np
 
 from jax_gemv._weights.codes import Leaves
 from jax_gemv._weights.formats import BLOCK, Format
+from jax_gemv._weights.padding import Padding
+from jax_gemv._weights.pieces import pieces
 
 _FIX = (
     "Leave a QuantizedMatrix's integer leaves as they are in jax.tree.map, and restore leaves only "
-    "into a matrix of their own format."
+    "into a matrix of their own format and group size."
 )
 
 
@@ -49,7 +51,38 @@ def _expected_shapes(leaves: Leaves, format: Format, padding: int) -> dict[str, 
     }
 
 
-def check_leaves(leaves: Leaves, format: Format, padding: int) -> None:
+def _check_whole_rows(leaves: Leaves, format: Format, padding: int) -> None:
+    length = format.weights_in(leaves.codes.shape[-1])
+    if isinstance(padding, Padding) and isinstance(length, int) and length != padding.stored:
+        why = "end in padding" if leaves.permutation is None else "are scattered by act-order"
+        raise ValueError(
+            f"The rows of this {format.name} matrix {why}, so they can't be cut or joined, but its "
+            f"codes have {length} of their {padding.stored} stored columns. Split it along another "
+            "axis, or shard it by jax.device_put and multiply outside of shard_map."
+        )
+
+
+def _check_groups(format: Format, group_size: int | None, length: int, groups: int) -> None:
+    if groups == 0 or length % (groups * (format.span or BLOCK)) != 0:
+        raise ValueError(
+            f"{groups} scales don't split a row of {length} {format.name} codes into multiples "
+            f"of {format.span or BLOCK}. Slice and shard a matrix only between its groups."
+        )
+    if format.group_size is not None:
+        return  # Its name fixes the shapes, which are checked.
+    if group_size is None:
+        fits = groups == 1
+    else:  # Any part of one group may keep that group's scale.
+        fits = length == groups * group_size or (groups == 1 and length < group_size)
+    if not fits:
+        raise ValueError(
+            f"A row of {length} {format.name} codes has {groups} scales, which contradicts "
+            f"group_size={group_size}. Slice and shard the codes and the scales alike, and restore "
+            "leaves only into a matrix of their own group size."
+        )
+
+
+def check_leaves(leaves: Leaves, format: Format, group_size: int | None, padding: int) -> None:
     """Only types and shapes are checked, so it works while tracing."""
     _check_types(leaves, format)
     shape, scales = leaves.codes.shape, leaves.scales.shape
@@ -58,15 +91,35 @@ def check_leaves(leaves: Leaves, format: Format, padding: int) -> None:
             f"The leaves of a {format.name} matrix need rows and columns, but its codes have shape "
             f"{shape} and its scales {scales}. Map or index only over the axes of a stack."
         )
+    _check_whole_rows(leaves, format, padding)
     for name, expected in _expected_shapes(leaves, format, padding).items():
         if (leaf := getattr(leaves, name)) is not None and leaf.shape != expected:
             raise ValueError(
                 f"The {name} of a {format.name} matrix have shape {leaf.shape}, but codes of shape "
                 f"{shape} need {expected}. {_FIX}"
             )
-    length = format.weights_in(shape[-1])
-    if length != 0 and (scales[-1] == 0 or length % (scales[-1] * (format.span or BLOCK)) != 0):
-        raise ValueError(
-            f"{scales[-1]} scales don't split a row of {length} {format.name} codes into multiples "
-            f"of {format.span or BLOCK}. Slice and shard a matrix only between its groups."
-        )
+    if (length := format.weights_in(shape[-1])) != 0:
+        _check_groups(format, group_size, length, scales[-1])
+
+
+def leaf_that_is_not_finite(leaves: Leaves, format: Format) -> str | None:
+    """The name of one of these NumPy leaves that holds NaN or infinity, if any does."""
+    types = {
+        "codes": format.packing.name if format.packing.low_bits == 8 else None,
+        "subscales": format.subscales,
+        "scales": "float8_e8m0fnu" if format.exponent_scales else leaves.scales.dtype,
+        "offsets": leaves.offsets.dtype if format.has_offsets else None,
+    }
+    for name, kind in types.items():
+        if kind is not None and jnp.issubdtype(jnp.dtype(kind), jnp.floating):
+            values = getattr(leaves, name).view(kind).reshape(-1)
+            if not all(_is_finite(piece) for _, piece in pieces(values, 0)):
+                return name
+    return None
+
+
+def _is_finite(values: np.ndarray) -> bool:
+    """By the bits, since NumPy is slow on narrow floats."""
+    unsigned, limits = f"u{values.itemsize}", jnp.finfo(values.dtype)
+    magnitudes = values.view(unsigned) & 2 ** (limits.nexp + limits.nmant) - 1
+    return bool(magnitudes.max(initial=0) <= np.asarray(limits.max, values.dtype).view(unsigned))

@@ -1,32 +1,34 @@
 """`quantize`: its arguments and their limits."""
 
 import functools
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemv._weights.checks import (
     as_numeric,
     check_group_size,
     check_values,
+    largest_size,
     matrix_axis,
     quantized_format,
 )
+from jax_gemv._weights.codes import nan_where
 from jax_gemv._weights.formats import FORMATS, Format
 from jax_gemv._weights.pieces import in_pieces
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 from jax_gemv._weights.recipes import RECIPES, choose_leaves
 from jax_gemv._weights.rounding import FLOAT16
 
-_LARGEST_WEIGHT = 1e38
-"""Twice this, a group's widest range, still fits in f32 after its scale is rounded up."""
 _FLOAT16_SIZES = 3e-5, 3e4
 """For the largest weight under f16 scales. Derived: the first is 127, the largest code's value,
 times 4 of f16's finest steps, and twice the second is still an f16."""
+_FLOAT32_SIZES = 6e-36, 1e38
+"""Likewise under scales with f32's range, whose finest step is its smallest normal number."""
 
 
 def quantize(
@@ -35,7 +37,8 @@ def quantize(
     """Chooses scales for a matrix, or a stack of them, and rounds each weight to its nearest code.
 
     Args:
-        w: The weights. Concrete ones must be finite.
+        w: The weights. Those that aren't finite, or that the format's scales can't reach, raise;
+            if they are traced, they give NaN.
         format: "int8", "int4" or "float8_e4m3fn" for `scale * code`; "uint2" to "uint8" for
             `scale * code + offset`; or GGUF's "q2_k" to "q6_k", "q5_0", "q5_1", "iq4_nl", "iq4_xs"
             or "mxfp4". docs/quantization.md compares them.
@@ -72,7 +75,10 @@ def quantize(
     # What overflows f32, or is NaN, is named afterwards, which saves a pass over the weights.
     with np.errstate(over="ignore"):
         leaves, peaks = in_pieces(choose, weights, axis)
-    _check_sizes(weights, peaks, kind)
+    if isinstance(weights, jax.core.Tracer):
+        leaves = leaves._replace(scales=_nan_where_unfit(leaves.scales, weights, peaks, kind))
+    else:
+        _check_sizes(weights, peaks, kind)
     return QuantizedMatrix._from_leaves(leaves, kind, group_size, length, axis)
 
 
@@ -90,6 +96,10 @@ def _check_fixed_groups(format: Format, group_size: int | None, length: int) -> 
         )
 
 
+def _allowed_sizes(format: Format) -> tuple[float, float]:
+    return _FLOAT16_SIZES if RECIPES[format.name].scale_type == FLOAT16 else _FLOAT32_SIZES
+
+
 @jax.jit
 def _largest_size(values: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(values), np.inf, abs(values)).max(initial=0)
@@ -97,14 +107,25 @@ def _largest_size(values: jax.Array) -> jax.Array:
 
 def _check_sizes(weights: Any, peaks: jax.Array, format: Format) -> None:
     """Concrete weights must be within what the format's scales can reach."""
-    (least, most), why = (0.0, _LARGEST_WEIGHT), ""
-    if RECIPES[format.name].scale_type == FLOAT16:
-        least, most = _FLOAT16_SIZES
+    (least, most), why = _allowed_sizes(format), ". Rescale w"
+    if (least, most) == _FLOAT16_SIZES:
         why = f" for {format.name}'s f16 scales. Rescale w, or use int4, int8 or uint2 to uint8"
-    # The peaks are traced also where a traced function closes over concrete weights.
-    is_traced = isinstance(peaks, jax.core.Tracer)
-    largest = math.inf if is_traced else float(jax.device_get(_largest_size(peaks)))
+    # The peaks are traced where a traced function closes over the weights. They are f32, so they
+    # are 0 for weights that only f64 holds.
+    largest = 0 if isinstance(peaks, jax.core.Tracer) else jax.device_get(_largest_size(peaks))
+    largest = float(largest) or largest_size(weights)
     if not largest <= most:
         check_values(weights, "w", -most, most, f"finite, and at most {most:g} in size{why}")
     if 0 < largest < least:
         raise ValueError(f"w's largest size is {largest:g}, but must be at least {least:g}{why}.")
+
+
+@functools.partial(jax.jit, static_argnames="format")
+def _nan_where_unfit(
+    scales: jax.Array, weights: jax.Array, peaks: jax.Array, format: Format
+) -> jax.Array:
+    """`_check_sizes` for traced weights: NaN in each row that is too large, or in every row."""
+    least, most = _allowed_sizes(format)
+    largest = _largest_size(lax.stop_gradient(weights) if weights.dtype == np.float64 else peaks)
+    is_too_small = (largest > 0) & (largest < least)
+    return nan_where(is_too_small | ~(abs(peaks) <= most), scales)

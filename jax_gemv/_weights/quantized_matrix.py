@@ -16,6 +16,7 @@ from jax_gemv._weights.checks import (
     checked_codes,
     checked_scales,
     matrix_axis,
+    nan_where_unfit,
     quantized_format,
 )
 from jax_gemv._weights.codes import (
@@ -29,6 +30,7 @@ from jax_gemv._weights.codes import (
 from jax_gemv._weights.dequantization import dequantize_in_one_call
 from jax_gemv._weights.formats import BLOCK, FORMATS, Format
 from jax_gemv._weights.leaf_checks import check_leaves
+from jax_gemv._weights.padding import Padding
 from jax_gemv._weights.pieces import in_pieces
 
 _STATIC = {"static": True}
@@ -67,17 +69,41 @@ class QuantizedMatrix:
 
     __array_ufunc__ = None  # Makes `numpy_array @ q` call `__rmatmul__`.
 
+    def __post_init__(self) -> None:
+        """Notes the length of a row that can't be cut. `jax.tree.map` may have left no arrays."""
+        is_scattered = getattr(self, "_permutation", None) is not None
+        if type(self._padding) is not int or not (self._padding or is_scattered):
+            return
+        shape: tuple[Any, ...] = getattr(self.codes, "shape", ())
+        if len(shape) >= 2 and isinstance(shape[-1], int):
+            stored = FORMATS[self.format].weights_in(shape[-1])
+            object.__setattr__(self, "_padding", Padding(self._padding, stored))
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        self.__post_init__()
+
     @staticmethod
     def _from_leaves(
         leaves: Leaves, format: Format, group_size: int | None, length: int, axis: int = -1
     ) -> "QuantizedMatrix":
         """`length` is that of `axis`, without the padding."""
         padding = format.weights_in(leaves.codes.shape[-1]) - length
-        check_leaves(leaves, format, padding)
+        check_leaves(leaves, format, group_size, padding)
         fields = (*leaves[:3], format.name, format.group_size or group_size, axis, padding)
         if all(leaf is None for leaf in leaves[3:]):
             return QuantizedMatrix(*fields)
         return ExtendedMatrix(*fields, *leaves[3:])
+
+    def _standing_for(self, dtype: DTypeLike) -> "QuantizedMatrix":
+        """The same weights, with this `dtype`."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        fields.pop("_dtype", None)
+        is_extended = isinstance(self, ExtendedMatrix)
+        if np.dtype(dtype) == np.float32:
+            return (ExtendedMatrix if is_extended else QuantizedMatrix)(**fields)
+        kind = TypedExtendedMatrix if is_extended else TypedMatrix
+        return kind(**fields, _dtype=np.dtype(dtype).name)
 
     def _more_leaves(self) -> tuple[Any, ...]:
         return ()
@@ -85,7 +111,7 @@ class QuantizedMatrix:
     def _leaves(self) -> Leaves:
         """Checked against the format. Whatever reads the weights starts here."""
         leaves = Leaves(self.codes, self.scales, self.offsets, *self._more_leaves())
-        check_leaves(leaves, FORMATS[self.format], self._padding)
+        check_leaves(leaves, FORMATS[self.format], self.group_size, self._padding)
         return leaves
 
     @classmethod
@@ -102,14 +128,15 @@ class QuantizedMatrix:
         """Stores weights `scales * codes (+ offsets)` that were quantized elsewhere, unchanged.
 
         Args:
-            codes: One code per weight. Concrete ones are checked against the format's range;
-                traced ones are clipped to it.
+            codes: One code per weight. One outside the format's range raises, or makes its row
+                NaN if it is traced.
             scales: Shaped like `codes`, with `axis` divided by the group size. They keep their
                 type: f16, bf16 or f32.
             offsets: Like `scales`, for "uint8" and "uint4".
             format: The codes' type: "int8", "uint8", "int4", "uint4" or "float8_e4m3fn".
             group_size: The weights per scale, a multiple of 32. The last group may then be short.
-                By default the groups are equal, and the scales' shape tells their size.
+                By default the groups are equal, and the scales' shape tells their size. Where that
+                is no power of two, and a power of two fits too, it has to be stated.
             axis: The axis that the groups run along: one of the last two.
 
         Example:
@@ -123,6 +150,7 @@ class QuantizedMatrix:
         shape = np.shape(codes)
         axis = matrix_axis(axis, shape, "codes")
         scales, offsets, group_size = checked_scales(scales, offsets, shape, axis, kind, group_size)
+        scales = nan_where_unfit(codes, scales, offsets, kind, axis)
         packer = functools.partial(_pack, format=kind, multiple=group_size or BLOCK, axis=axis)
         packed = in_pieces(lambda piece: packer(jnp.asarray(piece)), codes, axis)
         leaves = Leaves(packed, *_along_last((scales, offsets), axis))
@@ -173,8 +201,8 @@ class QuantizedMatrix:
 
     @property
     def dtype(self) -> np.dtype:
-        """float32, the dequantized type."""
-        return np.dtype(np.float32)
+        """The type of the leaf that `quantize_model` made it from; otherwise float32."""
+        return jnp.dtype(getattr(self, "_dtype", np.float32))
 
     @property
     def nbytes(self) -> int:
@@ -190,7 +218,8 @@ class QuantizedMatrix:
         # `jax.tree.map` can put anything in the leaves.
         shape = ",".join(map(str, self.shape)) if getattr(self.codes, "ndim", 0) >= 2 else "?"
         grouping = f"group_size={self.group_size}, axis={self.axis}"
-        return f"QuantizedMatrix({self.format}[{shape}], {grouping})"
+        dtype = "" if self.dtype == np.float32 else f", dtype={self.dtype}"
+        return f"QuantizedMatrix({self.format}[{shape}], {grouping}{dtype})"
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{self} is not an array. Multiply it with `@`, or call .dequantize().")
@@ -261,11 +290,26 @@ class ExtendedMatrix(QuantizedMatrix):
         return self._high_bits, self._subscales, self._permutation
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class TypedMatrix(QuantizedMatrix):
+    """One that stands for an array of another type than f32. It is a class apart, likewise."""
+
+    _dtype: str = dataclasses.field(metadata=_STATIC)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class TypedExtendedMatrix(ExtendedMatrix):
+    """One with both more leaves and another type."""
+
+    _dtype: str = dataclasses.field(metadata=_STATIC)
+
+
 @functools.partial(jax.jit, static_argnames=("format", "multiple", "axis"))
 def _pack(codes: jax.Array, format: Format, multiple: int, axis: int) -> jax.Array:
-    assert format.code_range is not None
     if codes.dtype != format.name:
-        codes = jnp.clip(codes.astype(np.float32), *format.code_range).astype(np.int32)
+        codes = codes.astype(np.int32)
     return pack(_along_last(codes, axis), format, multiple)[0]
 
 

@@ -42,6 +42,9 @@ class ReshapedMatrix:
     def nbytes(self) -> int:
         return self.matrix.nbytes
 
+    def _standing_for(self, dtype: DTypeLike) -> "ReshapedMatrix":
+        return dataclasses.replace(self, matrix=self.matrix._standing_for(dtype))
+
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The weights as a dense array."""
         stack = self.matrix.shape[:-2]

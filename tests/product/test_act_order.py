@@ -1,5 +1,7 @@
 """Matrices whose columns are stored in another order."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -48,3 +50,28 @@ def test_rows_are_sharded_with_the_permutation_replicated(cpu, rng, stack):
     with jax.set_mesh(jax.make_mesh((4,), ("d",), kinds, devices=jax.devices("cpu"))):
         q = jax.tree.map(lambda v: jax.device_put(v, P("d") if len(v) > 1 else P()), stack.q[1])
         stack.assert_matvec(cpu.on_kernels(matvec, q, x), x, 1)
+
+
+def in_shards(fn, in_specs, out_specs, **options):
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, **options)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(
+    "use", [matvec, lambda q, x: q.dequantize(), lambda q, x: q[0]], ids=["matvec", "dense", "row"]
+)
+def test_shard_map_refuses_shards_of_scattered_columns(stack, use, check_vma):
+    fn = in_shards(use, (P(None, "d"), P("d")), P("d"), check_vma=check_vma)
+    for q in stack.q[0], pickle.loads(pickle.dumps(stack.q[0])):
+        with pytest.raises(ValueError, match=r"scattered by act-order.* 32 of their 128"):
+            jax.jit(fn)(q, np.ones(128, np.float32))
+
+
+def test_shard_map_splits_a_stack_or_the_rows(cpu, rng):
+    stack, x = Quantized(rng, (4, 8, 128), "uint4", 32).permute(rng), normal(rng, 128)
+    by_matrices = in_shards(lambda q, x: matvec(q[0], x)[None], (P("d"), P()), P("d"))
+    stack.assert_matvec(cpu.on_kernels(by_matrices, stack.q, x), x)
+    specs = jax.tree.map(lambda leaf: P("d") if len(leaf) > 1 else P(), stack.q[1])
+    by_rows = in_shards(matvec, (specs, P()), P("d"))
+    stack.assert_matvec(cpu.on_kernels(by_rows, stack.q[1], x), x, 1)

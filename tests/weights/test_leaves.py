@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from jax import P
 from oracle import Quantized, bf16, f16, f32, f64, normal
 
 import jax_gemv
 from jax_gemv import QuantizedMatrix, matvec, quantize, vecmat
+from jax_gemv._weights import formats
 
 USES = {
     "xla": functools.partial(matvec, kernel="xla"),
@@ -54,12 +57,81 @@ def test_any_float_scales_work(platform, rng, x64, name, dtype):
     matrix.assert_matvec(changed(matrix.q, name, lambda v: v.astype(dtype)) @ x, x)
 
 
-def test_leaves_restored_under_another_group_size_still_read_right(rng):
-    saved = quantize(normal(rng, (512, 16)), "int8", group_size=64, axis=0)
-    like = quantize(np.zeros((512, 16)), "int8", group_size=32, axis=0)
+@pytest.mark.parametrize(("saved", "like"), [(64, 32), (32, 64), (64, None), (None, 64)])
+def test_leaves_restored_under_another_group_size_are_refused(rng, saved, like):
+    saved, like = (Quantized(rng, (2, 256), "uint3", size).q for size in (saved, like))
     restored = jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(saved))
-    codes, scales, _ = saved.to_codes()
-    np.testing.assert_array_equal(restored[200], oracle.wide(codes)[200] * oracle.wide(scales)[3])
+    with pytest.raises(ValueError, match=f"contradicts group_size={like.group_size}"):
+        restored.dequantize()
+
+
+def in_column_shards(fn, q, x, whole=()):
+    """The sum of `fn` on four shards of the columns. The leaves in `whole` aren't split."""
+    specs = jax.tree.map_with_path(lambda at, _: P() if at[0].name in whole else P(None, "d"), q)
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    options = {"mesh": mesh, "in_specs": (specs, P("d")), "out_specs": P()}
+    return jax.shard_map(lambda q, x: jax.lax.psum(fn(q, x), "d"), **options)(q, x)
+
+
+@pytest.mark.parametrize("format", [name for name in formats.QUANTIZED if name != "nvfp4"])
+def test_shards_of_the_codes_under_whole_scales_are_refused(rng, format):
+    q = Quantized(rng, (2, 1024), format, 512).q
+    fn = functools.partial(in_column_shards, matvec, whole=("scales", "offsets"))
+    with pytest.raises(ValueError, match=r"contradicts group_size=512|but codes of shape"):
+        jax.eval_shape(fn, q, np.ones(1024, f32))
+
+
+def test_shards_of_the_scales_over_whole_codes_are_refused(rng):
+    q = Quantized(rng, (2, 256), "int4", 64).q
+    with pytest.raises(ValueError, match="256 int4 codes has 1 scales, which contradicts"):
+        in_column_shards(lambda q, x: q.dequantize(), q, np.ones(256, f32), ("codes",))
+
+
+@pytest.mark.parametrize("group_size", [None, 256])
+def test_shards_may_share_a_rows_only_scale(cpu, rng, group_size):
+    codes, scales, x = rng.integers(-8, 8, (4, 256)), normal(rng, (4, 1)), normal(rng, 256)
+    q = QuantizedMatrix.from_codes(codes, scales, format="int4", group_size=group_size)
+    got = cpu.on_kernels(functools.partial(in_column_shards, matvec, whole=("scales",)), q, x)
+    oracle.assert_matvec(got, codes * oracle.wide(scales), x)
+
+
+@pytest.mark.parametrize(("length", "group_size"), [(250, None), (496, 128)])
+def test_shards_of_a_padded_row_are_refused(length, group_size):
+    codes, scales = np.ones((2, length), int), np.ones((2, 4 if group_size else 1), f32)
+    q = QuantizedMatrix.from_codes(codes, scales, format="int8", group_size=group_size)
+    whole = () if group_size else ("scales",)
+    with pytest.raises(ValueError, match="end in padding, so they can't be cut"):
+        in_column_shards(lambda q, x: q.dequantize(), q, np.ones(4, f32), whole)
+
+
+def test_rows_of_two_lengths_may_have_the_same_padding(rng):
+    for length in (45, 77):
+        matrix = Quantized(rng, (2, length), "int8")
+        np.testing.assert_array_equal(matrix.q.dequantize(), matrix.weights)
+
+
+@given(st.integers(1, 12), st.integers(2, 9), st.sampled_from([32, 64, 128, 256, 512]))
+@example(3, 2, 128)
+def test_codes_in_groups_of_a_power_of_two_are_never_misread(blocks, groups, size):
+    """Their length is that of some equal groups, so the shapes fit another reading."""
+    length = 32 * blocks * groups
+    shapes = [jax.ShapeDtypeStruct((1, length), np.int8), np.ones((1, -(-length // size)), f32)]
+    try:
+        q = jax.eval_shape(functools.partial(QuantizedMatrix.from_codes, format="int8"), *shapes)
+    except ValueError as error:
+        assert length % size and "group_size" in str(error)
+    else:
+        assert q.group_size == (size if length > size else None)
+
+
+def test_an_ambiguous_group_size_is_asked_for_and_no_other():
+    def from_codes(length, **options):
+        codes, scales = np.zeros((1, length), int), np.ones((1, length // 96), f32)
+        return QuantizedMatrix.from_codes(codes, scales, format="int4", **options)
+
+    with pytest.raises(ValueError, match="Pass group_size=96 or group_size=128"):
+        from_codes(192)
+    assert from_codes(192, group_size=96).group_size == from_codes(576).group_size == 96
 
 
 @pytest.mark.parametrize("axis", [-1, -2])

@@ -1,5 +1,6 @@
 """`save`, `load` of what it wrote, `like=`, and the mapping that `load` returns."""
 
+import json
 import os
 import pickle
 import stat
@@ -52,6 +53,102 @@ def test_version_1_keeps_loading():
     for name, entry in loaded.items():
         got = jax.jit(type(entry).dequantize)(entry) if hasattr(entry, "dequantize") else entry
         np.testing.assert_array_equal(got, expected[name].astype(got.dtype), name, strict=True)
+
+
+def test_version_2_keeps_loading():
+    """The expected weights are the oracle's, from when the sample was written."""
+    samples = SAMPLES.with_name("saved-v2")
+    expected = np.load(samples / "weights.npz")
+    dtypes = {"int8": "float32", "embed": "bfloat16", "head": "bfloat16", "heads": "float16"}
+    for loaded in (
+        load(samples / "saved.safetensors"),
+        pickle.loads((samples / "matrices.pickle").read_bytes()),
+    ):
+        assert {name: q.dtype.name for name, q in loaded.items()} == dtypes
+        assert loaded["head"] is loaded["embed"]
+        for name, q in loaded.items():
+            np.testing.assert_array_equal(q.dequantize(), expected[name].astype("f4"), strict=True)
+        exported = jax.export.deserialize(bytearray((samples / "exported.bin").read_bytes()))
+        assert_same_tree(exported.call(dict(loaded)), dict(loaded))
+
+
+def rewritten(path, version=2, scale=None, **description):
+    """The file of one matrix `w`, with another version, first scale or description."""
+    tensors, metadata = safetensors_file.read(path)
+    tensors, document = jax.tree.map(np.array, tensors), json.loads(metadata["jax_gemv"])
+    document["entries"]["w"].update(description)
+    if scale is not None:
+        tensors["w.scales"][0, 0] = scale
+    header = {"jax_gemv": json.dumps(document | {"version": version})}
+    return write_safetensors(path.with_name("other"), tensors, header)
+
+
+@pytest.mark.parametrize(
+    ("format", "leaf", "bad"),
+    [
+        ("int4", "scales", np.nan),
+        ("uint4", "offsets", -np.inf),
+        ("mxfp4", "scales", 255),
+        ("nvfp4", "_subscales", 0x7F),
+        ("float8_e4m3fn", "codes", 0xFF),
+    ],
+)
+def test_a_matrix_that_is_not_finite_is_not_saved(path, rng, format, leaf, bad):
+    q = jax.tree.map(np.array, oracle.Quantized(rng, (2, 64), format, 32).q)
+    getattr(q, leaf)[1, 1] = bad
+    with pytest.raises(ValueError, match=f"the {leaf.strip('_')} of 'w' hold NaN or infinity"):
+        save(path, {"w": q})
+    assert not list(path.parent.iterdir())
+
+
+def test_a_nan_scale_is_damage_except_in_version_1_which_could_save_it(path, rng):
+    save(path, {"w": oracle.Quantized(rng, (2, 64), "int4", 32).q})
+    with pytest.raises(ValueError, match="tensor 'w': its scales hold NaN"):
+        load(rewritten(path, scale=np.nan))
+    assert np.isnan(load(rewritten(path, 1, np.nan))["w"].dequantize()).sum() == 32
+
+
+@pytest.mark.parametrize(("true", "stated"), [(64, 32), (64, 128), (64, None), (None, 64)])
+def test_a_group_size_must_fit_the_scales_except_in_version_1(path, rng, true, stated):
+    """That was also written for leaves that were restored under another group size."""
+    matrix = oracle.Quantized(rng, (2, 256), "int8", true)
+    save(path, {"w": matrix.q})
+    with pytest.raises(ValueError, match=f"tensor 'w': .* contradicts group_size={stated}"):
+        load(rewritten(path, group_size=stated))
+    assert_same_tree(load(rewritten(path, 1, group_size=stated))["w"], matrix.q)
+
+
+@pytest.mark.parametrize(
+    ("description", "message"),
+    [
+        ({"group_size": 64}, "its group size is 64, but q4_k has 32"),
+        ({"dtype": "int8"}, "its dtype is 'int8'"),
+        ({"kind": "tied", "to": "w"}, "'w' is tied to no matrix"),
+    ],
+)
+def test_a_description_that_no_matrix_has_is_refused(path, rng, description, message):
+    save(path, {"w": oracle.Quantized(rng, (2, 256), "q4_k").q})
+    with pytest.raises(ValueError, match=message):
+        load(rewritten(path, **description))
+
+
+def test_a_matrix_in_several_places_is_saved_once_and_comes_back_as_one(path, rng):
+    q = oracle.Quantized(rng, (64, 256), "int8").q
+    tree = {"z": [q, jax.tree.map(lambda leaf: leaf, q)], "a": q, "transposed": q.T}
+    save(path, tree)
+    assert path.stat().st_size < 2.1 * q.nbytes
+    loaded = load(path, like=jax.eval_shape(lambda: tree))
+    assert loaded["a"] is loaded["z"][0] is loaded["z"][1]
+    assert_same_tree(loaded, tree)
+
+
+def test_a_tie_and_the_same_places_in_two_formats_restore_into_each_other(path, rng):
+    coarse, fine, other = (oracle.Quantized(rng, (2, 64), f).q for f in ("int4", "int8", "uint4"))
+    for saved, like in ([coarse, fine], [fine, fine]), ([fine, fine], [coarse, fine]):
+        save(path, saved)
+        assert_same_tree(load(path, like=like), saved)
+    with pytest.raises(ValueError, match=r"`like` has QuantizedMatrix\(uint4"):
+        load(path, like=[other, other])
 
 
 def test_every_format_has_a_stored_sample():

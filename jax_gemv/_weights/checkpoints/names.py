@@ -31,6 +31,18 @@ def flatten(tree: Any) -> tuple[dict[str, Any], Any]:
     return entries, structure
 
 
+def ties(entries: dict[str, Any]) -> dict[str, str]:
+    """For each quantized matrix that an earlier entry holds too, that entry's name."""
+    firsts: dict[Any, str] = {}
+    tied = {}
+    for name, entry in entries.items():
+        if isinstance(entry, _QUANTIZED):
+            leaves, structure = jax.tree.flatten(entry)
+            if (first := firsts.setdefault((structure, *map(id, leaves)), name)) != name:
+                tied[name] = first
+    return tied
+
+
 def check_names(like: Any, found: set[str]) -> None:
     """Before anything is read. A leaf that isn't an array needs no entry."""
     wanted = flatten(like)[0]
@@ -53,6 +65,10 @@ def _some(names: set[str]) -> str:
 
 def restore(like: Any, checkpoint: Checkpoint) -> Any:
     wanted, structure = flatten(like)
+    found = {name: checkpoint.get(name) for name in wanted}
+    for name in _untied(wanted, found) | _untied(found, wanted):
+        if isinstance(wanted[name], _QUANTIZED):
+            wanted[name] = jax.ShapeDtypeStruct(wanted[name].shape, wanted[name].dtype)
     entries = [
         _fitted(name, checkpoint[name], leaf) if name in checkpoint else leaf
         for name, leaf in wanted.items()
@@ -61,10 +77,23 @@ def restore(like: Any, checkpoint: Checkpoint) -> Any:
     return Checkpoint(tree, checkpoint.metadata) if isinstance(tree, Checkpoint) else tree
 
 
+def _untied(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
+    """The places that share a matrix in one tree, and differ from each other in the other.
+
+    `quantize_model` gives a tie one format, and the same places without the tie one each. Under
+    `jax.eval_shape` it sees no ties. So only the shapes of these places have to fit.
+    """
+    tied = ties(one)
+    firsts = {
+        first for name, first in tied.items() if _layout(other[name]) != _layout(other[first])
+    }
+    return firsts | {name for name, first in tied.items() if first in firsts}
+
+
 def _fitted(name: str, entry: Any, leaf: Any) -> Any:
     is_number = isinstance(leaf, SCALARS) and not isinstance(leaf, ARRAYS)
     if isinstance(leaf, _QUANTIZED):
-        fits = (entry.shape, jax.tree.structure(entry)) == (leaf.shape, jax.tree.structure(leaf))
+        fits = _layout(entry) == _layout(leaf)
     elif is_number:
         fits = entry.shape == () and not jnp.issubdtype(entry.dtype, jax.dtypes.prng_key)
     else:
@@ -74,6 +103,13 @@ def _fitted(name: str, entry: Any, leaf: Any) -> Any:
     if not fits:
         raise ValueError(f"tensor {name!r} is {_summary(entry)}, but `like` has {_summary(leaf)}.")
     return entry.item() if is_number else entry
+
+
+def _layout(matrix: Any) -> tuple[Any, ...] | None:
+    """Of a quantized matrix, all but its `dtype`. That stays the file's, as an array's does."""
+    if not isinstance(matrix, _QUANTIZED):
+        return None
+    return matrix.shape, jax.tree.structure(matrix._standing_for(np.float32))
 
 
 def _summary(value: Any) -> str:

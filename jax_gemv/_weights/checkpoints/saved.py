@@ -17,15 +17,16 @@ import numpy as np
 from jax_gemv._weights.checkpoints import host, safetensors_file
 from jax_gemv._weights.checkpoints.contents import Contents, Entry
 from jax_gemv._weights.checkpoints.errors import field, json_object, sizes, within
-from jax_gemv._weights.checkpoints.names import ARRAYS, SCALARS
+from jax_gemv._weights.checkpoints.names import ARRAYS, SCALARS, ties
 from jax_gemv._weights.checkpoints.safetensors_file import DTYPES, METADATA, Tensors
 from jax_gemv._weights.codes import Leaves
-from jax_gemv._weights.formats import BLOCK, FORMATS, QUANTIZED
+from jax_gemv._weights.formats import BLOCK, FLOATS, FORMATS, QUANTIZED, Format
+from jax_gemv._weights.leaf_checks import leaf_that_is_not_finite
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 from jax_gemv._weights.reshaped_matrix import ReshapedMatrix
 
 KEY = "jax_gemv"
-VERSION = 1
+VERSION = 2
 
 Description = dict[str, Any]
 Parts = dict[str, np.ndarray]
@@ -35,8 +36,14 @@ def describe(entries: dict[str, Any], metadata: dict[str, Any]) -> tuple[Tensors
     """The tensors and the metadata of the safetensors file."""
     tensors: Tensors = {}
     descriptions, owners = {}, {METADATA: "safetensors' own metadata"}
+    description: Description
+    parts: Parts
+    tied = ties(entries)
     for name, entry in entries.items():
-        description, parts = _describe(name, entry)
+        if name in tied:
+            description, parts = {"kind": "tied", "to": tied[name]}, {}
+        else:
+            description, parts = _describe(name, entry)
         for part, array in parts.items():
             key = f"{name}.{part}" if part else name
             if key in owners:
@@ -58,8 +65,14 @@ def _describe(name: str, entry: Any) -> tuple[Description, Parts]:
         }, leaves
     if isinstance(entry, QuantizedMatrix):
         leaves = {k: _host(name, v) for k, v in entry._leaves()._asdict().items() if v is not None}
+        if leaf := leaf_that_is_not_finite(Leaves(**leaves), FORMATS[entry.format]):
+            raise ValueError(
+                f"the {leaf} of {name!r} hold NaN or infinity. If it was made under jit, make it "
+                "outside, where an error names the cause."
+            )
         traits = {"format": entry.format, "group_size": entry.group_size, "axis": entry.axis}
-        return {"kind": "quantized", "shape": entry.shape, **traits}, leaves
+        shown = {"shape": entry.shape, "dtype": entry.dtype.name}
+        return {"kind": "quantized", **shown, **traits}, leaves
     if isinstance(entry, jax.Array) and jnp.issubdtype(entry.dtype, jax.dtypes.prng_key):
         description = {"kind": "key", "impl": str(jax.random.key_impl(entry))}
         return description, {"data": _host(name, jax.random.key_data(entry))}
@@ -90,11 +103,14 @@ def read(tensors: Tensors, metadata: dict[str, str]) -> Contents:
                 f"it has version {version}, and this jax_gemv reads up to {VERSION}. Upgrade it."
             )
         descriptions = field(document, "entries", dict)
-    rest, entries = dict(tensors), {}
+    rest, entries, tied = dict(tensors), {}, {}
     for name in descriptions:
         with within(f"tensor {name!r}"):
             description = field(descriptions, name, dict)
-            if (kind := field(description, "kind", str)) not in _READERS:
+            if (kind := field(description, "kind", str)) == "tied":
+                tied[name] = field(description, "to", str)
+                continue
+            if kind not in _READERS:
                 raise ValueError(f"its kind, {kind!r}, is unknown. Upgrade jax_gemv.")
             parts = {}
             for part in map(str, field(description, "parts", list)):
@@ -102,7 +118,13 @@ def read(tensors: Tensors, metadata: dict[str, str]) -> Contents:
                     raise ValueError(f"its part {part!r} is missing.")
                 parts[part] = rest.pop(f"{name}.{part}")
         size = sum(part.nbytes for part in parts.values())
+        description = description | {"version": version}
         entries[name] = Entry(functools.partial(_read, kind, description, parts), size)
+    if missing := {name for name, first in tied.items() if first not in entries}:
+        raise ValueError(f"tensor {min(missing)!r} is tied to no matrix of the file.")
+    for first in set(tied.values()):
+        entries[first] = entries[first]._replace(read=functools.cache(entries[first].read))
+    entries |= {name: entries[first]._replace(nbytes=0) for name, first in tied.items()}
     if twice := entries.keys() & rest.keys():
         raise ValueError(f"tensor {min(twice)!r} is both an array and something else.")
     entries |= safetensors_file.entries(rest)
@@ -124,15 +146,32 @@ def _quantized(description: Description, **parts: np.ndarray) -> QuantizedMatrix
     leaves, format = Leaves(**parts), FORMATS[name]
     if axis not in (-1, -2) or min(len(shape), leaves.codes.ndim) < 2 or (group_size or 0) < 0:
         raise ValueError(f"no matrix has shape {shape}, axis {axis} and group size {group_size}.")
+    if format.group_size not in (None, group_size):
+        raise ValueError(f"its group size is {group_size}, but {name} has {format.group_size}.")
+    if (dtype := field(description, "dtype", str, "float32")) not in FLOATS:
+        raise ValueError(f"its dtype is {dtype!r}, but must be one of: {', '.join(FLOATS)}.")
+    unit = max(group_size or BLOCK, format.span or BLOCK)
+    if description["version"] == 1:
+        group_size = _group_size_of_version_1(leaves, format, group_size)
     owned = jax.tree.map(host.array, leaves)
     matrix = QuantizedMatrix._from_leaves(owned, format, group_size, shape[axis], axis)
-    unit = max(group_size or BLOCK, format.span or BLOCK)
     if matrix.shape != shape or not 0 <= matrix._padding < unit:
         raise ValueError(f"codes of shape {leaves.codes.shape} don't make a matrix of {shape}.")
     order = leaves.permutation
     if order is not None and (np.sort(order) != np.arange(shape[axis])).any():
         raise ValueError("its permutation doesn't name each column once.")
-    return matrix
+    # Version 1 was written unchecked, so there a NaN is what was saved.
+    if description["version"] > 1 and (leaf := leaf_that_is_not_finite(leaves, format)):
+        raise ValueError(f"its {leaf} hold NaN or infinity. The file may be damaged.")
+    return matrix._standing_for(dtype)
+
+
+def _group_size_of_version_1(leaves: Leaves, format: Format, stated: int | None) -> int | None:
+    """There, `group_size` may contradict the scales, which are what the weights went by."""
+    length, groups = format.weights_in(leaves.codes.shape[-1]), leaves.scales.shape[-1:]
+    if groups > (1,):
+        return length // groups[0]
+    return stated if (stated or 0) >= length else None
 
 
 def _reshaped(description: Description, **parts: np.ndarray) -> ReshapedMatrix:
