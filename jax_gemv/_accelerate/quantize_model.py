@@ -1,7 +1,10 @@
 """`quantize_model`: chooses a format for each of a model's weights, and quantizes them."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import collections
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,7 +13,7 @@ from jax.typing import DTypeLike
 from jax_gemv._accelerate.accelerate import dequantized, is_quantized
 from jax_gemv._accelerate.weight_uses import Weight, find_weights
 from jax_gemv._util.static import is_array, split
-from jax_gemv._weights.checks import quantized_format
+from jax_gemv._weights.checks import largest_size, quantized_format
 from jax_gemv._weights.formats import BLOCK, FORMATS, Format
 from jax_gemv._weights.quantize import quantize
 
@@ -27,6 +30,17 @@ _WITH_SHORT_BLOCKS = {
     "iq4_xs": "iq4_nl",
 }
 """The next format that needs only blocks of 32. Groups of 16 are made up for with more bits."""
+_LARGE_SHARE = 0.02
+"""Of a model's bytes. Derived: this much of an f32 model is over a tenth of its 4-bit result."""
+_MOST_NAMES = 5
+
+
+class _Left(NamedTuple):
+    """A leaf that stays dense."""
+
+    name: str
+    leaf: Any
+    why: str
 
 
 def quantize_model(
@@ -38,9 +52,11 @@ def quantize_model(
 ) -> Any:
     """`params` with its weight matrices quantized, for `accelerate(fn, dequantize=True)`.
 
-    It traces `fn(params, *args)`, and quantizes each leaf that only products and row lookups use,
-    along the axes that the products sum over. Biases, norms, small leaves and those that another
-    operation needs whole stay as they are.
+    It traces `fn(params, *args)`, and quantizes the leaves that it uses as weights or embeddings,
+    along the axes that the products sum over. Each remembers its type, and an array that is in
+    several places stays one. Biases, norms, masks and other tables, caches, routers, thin adapters,
+    small leaves and those that another operation needs whole stay as they are. A warning names the
+    large ones. docs/existing-models.md says how each is told.
 
     Args:
         fn: The model, as `accelerate` takes it. It isn't run.
@@ -49,6 +65,7 @@ def quantize_model(
         format: As for `quantize`. A leaf that it doesn't fit gets the nearest that does and is no
             coarser, and embeddings and the output matrix get at least 6 bits. Or a function of
             each weight's key path and array, which returns its exact format, or None to leave it.
+            A tied weight gets the finest of the answers for its paths.
         group_size: As for `quantize`, in the formats that don't fix their own.
 
     Example:
@@ -67,32 +84,75 @@ def quantize_model(
     if not is_chosen:
         _check_format(format, group_size)
     named, structure = jax.tree.flatten_with_path(params, is_leaf=is_quantized)
-    leaves = [leaf for _, leaf in named]
-    dense = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
-    others = [None if is_array(leaf) else leaf for leaf in leaves]
-    static, arrays = split((others, args))
+    paths: dict[int, list[Any]] = {}
+    for path, leaf in named:
+        paths.setdefault(id(leaf), []).append(path)
+    # An array that is in several places is one input, which has the uses of them all.
+    dense = list({id(leaf): leaf for _, leaf in named if is_array(leaf)}.values())
+    static, arrays = split(([None if is_array(leaf) else leaf for _, leaf in named], args))
 
     def model(own: list[Any], arrays: list[Any]) -> list[Any]:
-        given, args = dequantized(static.fill(arrays), np.dtype(np.float32))
-        for i, array in zip(dense, own, strict=True):
-            given[i] = array
+        others, args = dequantized(static.fill(arrays), None)
+        traced = dict(zip(map(id, dense), own, strict=True))
+        given = (traced.get(id(leaf), v) for (_, leaf), v in zip(named, others, strict=True))
         return split(fn(jax.tree.unflatten(structure, given), *args))[1]
 
     with jax.disable_jit(False):
-        traced = jax.make_jaxpr(model)([leaves[i] for i in dense], arrays)
-        weights = find_weights(traced, len(dense))
+        weights, left = find_weights(jax.make_jaxpr(model)(dense, arrays), len(dense))
+    small = {}
     for position, weight in sorted(weights.items()):
-        path, leaf = named[dense[position]]
+        leaf, places = dense[position], paths[id(dense[position])]
+        if not isinstance(leaf, jax.core.Tracer) and not math.isfinite(largest_size(leaf)):
+            left[position] = "it holds NaN or infinity"
+            continue
         if is_chosen:
-            choice = _as_chosen(format(path, leaf), group_size)  # type: ignore[operator, call-arg]
-        else:
-            choice = _suited(quantized_format(format), group_size, weight)
+            asked = [format(path, leaf) for path in places]  # type: ignore[operator, call-arg]
+            choice = _finest(asked, group_size)
+        elif (choice := _suited(quantized_format(format), group_size, weight)) is None:
+            left[position] = f"it is {weight.outputs} × {weight.depth}, which no such format suits"
         if choice is not None:
             try:
-                leaves[dense[position]] = weight.quantized(leaf, *choice)
+                small[id(leaf)] = weight.quantized(leaf, *choice)._standing_for(_dtype(leaf))
             except ValueError as error:
-                raise ValueError(f"params{jax.tree_util.keystr(path)}: {error}") from None
-    return jax.tree.unflatten(structure, leaves)
+                raise ValueError(f"{_name(places[0])}: {error}") from None
+    _warn_of(
+        [_Left(_name(paths[id(dense[i])][0]), dense[i], why) for i, why in sorted(left.items())],
+        {id(leaf): leaf for _, leaf in named if is_array(leaf) or is_quantized(leaf)}.values(),
+    )
+    return jax.tree.unflatten(structure, [small.get(id(leaf), leaf) for _, leaf in named])
+
+
+def _name(path: Any) -> str:
+    return f"params{jax.tree_util.keystr(path)}"
+
+
+def _dtype(leaf: Any) -> np.dtype:
+    """As `fn` sees it, which for NumPy's float64 may be float32."""
+    return jax.dtypes.canonicalize_dtype(leaf.dtype)
+
+
+def _bytes(leaf: Any) -> int:
+    return leaf.nbytes if is_quantized(leaf) else math.prod(leaf.shape) * leaf.dtype.itemsize
+
+
+def _warn_of(left: list[_Left], leaves: Iterable[Any]) -> None:
+    """Has a line for each reason that keeps a large share of all the leaves' bytes dense."""
+    total, groups, lines = sum(map(_bytes, leaves)), collections.defaultdict(list), []
+    for each in sorted(left, key=lambda each: -_bytes(each.leaf)):
+        if math.prod(each.leaf.shape) >= _SMALL_LEAF:
+            groups[each.why].append((each.name, _bytes(each.leaf) / total))
+    for why, group in groups.items():
+        if sum(share for _, share in group) >= _LARGE_SHARE:
+            named, rest = group[:_MOST_NAMES], [share for _, share in group[_MOST_NAMES:]]
+            named += [(f"{len(rest)} more", sum(rest))] if rest else []
+            names = ", ".join(f"{name} ({share:.1%})" for name, share in named)
+            lines.append(f"\n  {names}: {why}.")
+    if lines:
+        warnings.warn(
+            "jax_gemv.quantize_model leaves these dense, each with its share of the bytes:"
+            + "".join(lines),
+            stacklevel=3,
+        )
 
 
 def _check_format(format: Any, group_size: Any) -> None:
@@ -102,11 +162,16 @@ def _check_format(format: Any, group_size: Any) -> None:
     jax.eval_shape(lambda w: quantize(w, format, group_size=group_size), fitting)
 
 
-def _as_chosen(format: Any, group_size: int | None) -> tuple[str, int | None] | None:
-    if format is None:
+def _as_chosen(format: Format, group_size: int | None) -> tuple[str, int | None]:
+    return format.name, group_size if format.span is None else None
+
+
+def _finest(formats: list[Any], group_size: int | None) -> tuple[str, int | None] | None:
+    """Of those that were chosen for the places of one array. None is finer than any."""
+    kinds = [quantized_format(format) for format in formats if format is not None]
+    if len(kinds) < len(formats):
         return None
-    kind = quantized_format(format)
-    return kind.name, group_size if kind.span is None else None
+    return _as_chosen(max(kinds, key=lambda kind: kind.bits), group_size)
 
 
 def _suited(
@@ -128,7 +193,7 @@ def _no_coarser(format: Format, group_size: int | None) -> Iterator[tuple[str, i
     if format.span is not None:
         yield format.name, None
         if format.name in _WITH_SHORT_BLOCKS:
-            yield _as_chosen(_WITH_SHORT_BLOCKS[format.name], BLOCK)  # type: ignore[misc]
+            yield _as_chosen(FORMATS[_WITH_SHORT_BLOCKS[format.name]], BLOCK)
     elif group_size is None:
         yield format.name, None
     else:

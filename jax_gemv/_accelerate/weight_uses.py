@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
@@ -14,10 +13,13 @@ from jax.extend.core import JaxprEqn
 from jax_gemv._accelerate.body import Stage
 from jax_gemv._accelerate.lookups import Lookup
 from jax_gemv._accelerate.rewriter import Rewriter, argument
+from jax_gemv._accelerate.roles.dataflow import graph_of
+from jax_gemv._accelerate.roles.verdicts import Verdicts, is_updated, why_needed_whole
 from jax_gemv._accelerate.view import View, Views, size_of
 from jax_gemv._product.primitive import product_p
 from jax_gemv._util.jax_internals import evaluate, live_equations, opened, trace
 from jax_gemv._weights.dequantization import dequantized_structure
+from jax_gemv._weights.formats import FLOATS
 from jax_gemv._weights.quantize import quantize
 from jax_gemv._weights.reshaped_matrix import ReshapedMatrix
 
@@ -100,7 +102,7 @@ def _survey(closed: Any, count: int) -> dict[int, Weight]:
 
     inputs = opened(closed).invars
     views = [
-        argument(var, label=i) if _is_float(var) else None for i, var in enumerate(inputs[:count])
+        argument(var, label=i) if _is_matrix(var) else None for i, var in enumerate(inputs[:count])
     ]
     Rewriter(Stage.FINAL, note).body(closed, Views.detach(views, inputs)[0], [])
 
@@ -120,14 +122,33 @@ def _survey(closed: Any, count: int) -> dict[int, Weight]:
 
 
 def _is_float(var: Any) -> bool:
-    aval = var.aval
-    is_array = isinstance(aval, jax.core.ShapedArray)
-    return is_array and aval.ndim > 1 and jnp.issubdtype(aval.dtype, jnp.floating)
+    return isinstance(var.aval, jax.core.ShapedArray) and var.aval.dtype.name in FLOATS
 
 
-def find_weights(closed: Any, count: int) -> dict[int, Weight]:
-    """Those of a jaxpr's first `count` inputs that would never be written out if quantized."""
+def _is_matrix(var: Any) -> bool:
+    return _is_float(var) and var.aval.ndim > 1
+
+
+def find_weights(closed: Any, count: int) -> tuple[dict[int, Weight], dict[int, str]]:
+    """The weights among a jaxpr's first `count` inputs, and why each other matrix is left.
+
+    A cache is in neither, since nobody expects it to be quantized.
+    """
+    inputs, values = opened(closed).invars, graph_of(closed)
+    own = {i: values[i] for i in range(count) if _is_float(inputs[i])}
+    verdicts = Verdicts(list(own.values()), [v for i, v in enumerate(values) if i not in own])
     weights = _survey(closed, count)
+    left = {i: why for i in weights if (why := verdicts.why_no_weight(own[i]))}
+    weights = {i: weight for i, weight in weights.items() if i not in left}
+    weights = {i: weights[i] for i in _never_written(closed, weights)}
+    for i, value in own.items():
+        if _is_matrix(inputs[i]) and i not in weights and not is_updated(value):
+            left.setdefault(i, why_needed_whole(value))
+    return weights, left
+
+
+def _never_written(closed: Any, weights: dict[int, Weight]) -> list[int]:
+    """Those that the program would read in place if they were quantized."""
     avals: list[Any] = [var.aval for var in opened(closed).invars]
 
     # Only the rewrite itself can tell, so it is tried, on shapes alone.
@@ -150,4 +171,4 @@ def find_weights(closed: Any, count: int) -> dict[int, Weight]:
     rewritten = opened(Rewriter(Stage.FINAL).body(traced, Views.detach([], [])[0], []).jaxpr)
     codes = jax.tree.unflatten(structure, rewritten.invars[len(avals) :])
     written = {id(eqn.invars[0]) for eqn in live_equations(rewritten) if dequantized_structure(eqn)}
-    return {i: w for i, w in weights.items() if id(jax.tree.leaves(codes[i])[0]) not in written}
+    return [i for i in weights if id(jax.tree.leaves(codes[i])[0]) not in written]

@@ -1,12 +1,16 @@
 """`quantize_model` and `dequantize=` put an unmodified model on quantized weights."""
 
+import pickle
+import re
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 from libraries import library
-from oracle import bf16, f32, normal
+from oracle import bf16, f16, f32, normal
 
 import jax_gemv
 from jax_gemv import QuantizedMatrix, accelerate, explain, quantize_model
@@ -106,7 +110,7 @@ def equinox_transformer():
 def test_an_unmodified_transformer_is_quantized_in_two_lines(cpu, make):
     apply, params, matrices = make()
     small = quantize_model(apply, params, TOKENS, format="q4_k")
-    fast = accelerate(apply, dequantize=True)
+    fast = accelerate(apply, dequantize=f32)
 
     found = jax.tree.leaves(formats(small))
     assert len(found) == matrices and found.count("q4_k") == 6 and {*found} == {"q4_k", "q6_k"}
@@ -193,7 +197,8 @@ def test_only_the_leaves_that_products_and_lookups_alone_use_are_quantized():
         "small": (32, 32),
         "fused": (128, 256),
     }
-    found = formats(shapes_of(apply, params, np.ones(128, bf16), format="int8"))
+    with pytest.warns(UserWarning, match="leaves these dense"):
+        found = formats(shapes_of(apply, params, np.ones(128, bf16), format="int8"))
     assert {name for name, format in found.items() if format} == {"weight", "table", "last"}
 
 
@@ -207,6 +212,7 @@ def described(depth, **options):
     return {name: is_quantized(q) and (q.format, q.group_size) for name, q in small.items()}
 
 
+@pytest.mark.filterwarnings("ignore:jax_gemv.quantize_model")
 @pytest.mark.parametrize(
     ("format", "group_size", "depth", "inside", "at_the_ends"),
     [
@@ -302,3 +308,147 @@ def test_an_adapter_trains_over_frozen_quantized_layers(cpu, rng):
     assert [plan._decision.problem.format.name for plan in explain(gradient, x, q, x)] == [
         "int8"
     ] * 2
+
+
+@pytest.mark.filterwarnings("error:jax_gemv")
+def test_a_bf16_flax_decoder_with_a_cache_runs_under_the_two_lines(cpu):
+    nn, types = library("flax.linen"), {"param_dtype": bf16}
+
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return x + nn.MultiHeadDotProductAttention(HEADS, decode=True, **types)(x), None
+
+    class Decoder(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            stacked = {"variable_axes": {"params": 0, "cache": 0}, "split_rngs": {"params": True}}
+            x = nn.Embed(WORDS, 64, **types)(tokens)
+            return nn.Dense(WORDS)(nn.scan(Block, length=2, **stacked)()(x, None)[0])
+
+    def apply(variables, token):
+        return Decoder().apply(variables, token, mutable="cache")
+
+    variables = jax.jit(Decoder().init)(jax.random.key(0), np.zeros((1, 64), np.int32))
+    small = quantize_model(apply, variables, TOKENS[None, :1], format="int8")
+    fast, plain = accelerate(apply, dequantize=True), jax.jit(apply)
+    assert len(jax.tree.leaves(formats(small))) == 6
+
+    shown = jax.tree.map(lambda like, w: w.astype(like.dtype), variables, dense(small))
+    for token in TOKENS.reshape(2, 1, 1):
+        with cpu.runs("cpu_dot"):
+            got, cache = jax.block_until_ready(fast(small, token))
+        expected, their_cache = plain(shown, token)
+        assert jax.tree.map(jax.typeof, (got, cache)) == jax.tree.map(
+            jax.typeof, (expected, their_cache)
+        )
+        # Each side rounds to bf16 about a dozen times, by 2⁻⁹ at most.
+        assert jnp.linalg.norm(got - expected) < 24 * 2**-9 * jnp.linalg.norm(expected)
+        small, shown = small | cache, shown | their_cache
+
+
+def mixed_model(params, x):
+    hidden = jnp.einsum("d,dhk->hk", x @ params["body"], params["heads"].astype(x.dtype))
+    return hidden.ravel() @ params["head"]
+
+
+def test_each_leaf_is_shown_in_its_own_type_wherever_it_has_been(rng, tmp_path):
+    types = {"body": bf16, "heads": f16, "head": f32}
+    shapes = {"body": (64, 64), "heads": (64, 2, 32), "head": (64, 64)}
+    params = {name: normal(rng, shapes[name], types[name]) for name in types}
+    small = quantize_model(mixed_model, params, np.ones(64, bf16), format="uint5")
+    assert formats(small) == {"body": "uint5", "heads": "uint5", "head": "int8"}
+
+    jax_gemv.save(path := tmp_path / "model.safetensors", small)
+    exported = jax.export.export(jax.jit(lambda tree: tree))(small).serialize()
+    for tree in (
+        small,
+        jax_gemv.load(path),
+        jax_gemv.load(path, like=params),
+        jax_gemv.load(path, like=small),
+        pickle.loads(pickle.dumps(small)),
+        jax.export.deserialize(exported).call(small),
+    ):
+        shown = jax.eval_shape(accelerate(dict, dequantize=True), tree)
+        for leaves in tree, shown:
+            assert {name: leaf.dtype for name, leaf in leaves.items()} == types
+    assert small["body"].T.dtype == bf16 and "dtype=bfloat16" in repr(small["body"])
+
+
+def test_an_array_in_several_places_becomes_one_matrix_that_suits_them_all(rng):
+    def chain(layers, x):
+        for w in layers:
+            x = jnp.tanh(x @ w)
+        return x
+
+    w, x = normal(rng, (64, 64)), np.ones(64, f32)
+    first, *others = quantize_model(chain, [w] * 8, x, format="uint5")
+    assert first.format == "int8" and all(other is first for other in others)
+
+    def language(p, token):
+        return p["embed"][token] @ p["head"].T
+
+    tied, token = {"embed": w, "head": w}, np.int32(0)
+    for answers, expected in [(("int4", "int8"), "int8"), (("int8", None), None)]:
+        by_name = dict(zip(tied, answers, strict=True))
+        small = quantize_model(language, tied, token, format=lambda at, _, f=by_name: f[at[0].key])
+        assert small["embed"] is small["head"] and formats(small)["head"] == expected
+
+    with pytest.warns(UserWarning, match=r"params\[0\] \(100.0%\): tanh needs it whole"):
+        small = quantize_model(lambda p, x: x @ p[0] + jnp.tanh(p[1]), [w, w], x, format="int8")
+    assert small[0] is w and small[1] is w
+
+
+@pytest.mark.parametrize("hidden", [-1e9, -np.inf])
+def test_a_table_of_position_biases_keeps_its_values(hidden):
+    distances = np.arange(256)[:, None] - np.arange(256)
+    table = np.where(distances >= 0, -0.5 * distances, hidden).astype(f32)
+
+    def attention(table, i):
+        return jax.nn.softmax(table[i])
+
+    with pytest.warns(UserWarning, match="its rows don't go on to a weight"):
+        small = quantize_model(attention, table, np.int32(200), format="int8")
+    got = accelerate(attention, dequantize=True)(small, np.int32(200))
+    np.testing.assert_allclose(got[200], 1 - np.exp(-0.5), rtol=1e-6)
+
+
+@pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
+def test_a_leaf_that_is_not_finite_is_no_weight(place):
+    w = place(np.triu(np.full((64, 64), -np.inf, f32)))
+    with pytest.warns(UserWarning, match="it holds NaN or infinity"):
+        assert quantize_model(jnp.matmul, w, np.ones(64, f32), format=pytest.fail) is w
+
+
+@pytest.mark.parametrize(
+    ("use", "why"),
+    [
+        (lambda w, x: x @ w + jnp.linalg.norm(w), "mul needs it whole"),
+        (lambda w, x: x @ jax.jit(jnp.sin)(w.T).T, "sin needs it whole"),
+        (lambda w, x: x @ w[:, :160], "slice needs it whole"),
+        (lambda w, x: (x @ w, w), "fn returns it"),
+        (lambda w, x: x, "fn doesn't use it"),
+    ],
+)
+def test_a_warning_names_a_large_leaf_that_is_left_its_share_and_why(use, why):
+    def apply(p, x):
+        return use(p["big"], x @ p["w"])
+
+    params = {"w": (64, 64), "big": (64, 192)}
+    message = re.escape(f"params['big'] (75.0%): {why}.")
+    with pytest.warns(UserWarning, match=message) as caught:
+        small = shapes_of(apply, params, np.ones(64, f32), format="int8")
+    assert formats(small) == {"w": "int8", "big": None}
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_leaves_are_warned_of_only_if_they_are_large_together():
+    def apply(p, x):
+        return x @ p["w"], [jnp.tanh(w) for w in p["others"]]
+
+    x, params = np.ones(1024, f32), {"w": (1024, 1024)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        shapes_of(apply, params | {"others": [(64, 64)]}, x, format="int8")
+    with pytest.warns(UserWarning, match=r"\[4\] \(0.4%\), 11 more \(4.0%\): tanh needs"):
+        shapes_of(apply, params | {"others": [(64, 64)] * 16}, x, format="int8")
