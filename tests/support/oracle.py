@@ -104,7 +104,8 @@ class Quantized:
             scale_dtype
         )
         offsets = normal(rng, groups, scale_dtype) if format.startswith("u") else None
-        self.q = jax_gemv.QuantizedMatrix.from_codes(codes, scales, offsets, format=format)
+        options = {"format": format, "group_size": group_size if groups[-1] > 1 else None}
+        self.q = jax_gemv.QuantizedMatrix.from_codes(codes, scales, offsets, **options)
         scaled = wide(codes) * self._spread(wide(scales))
         shifts = 0 if offsets is None else self._spread(wide(offsets))
         self.weights = scaled + shifts

@@ -166,7 +166,7 @@ def test_a_wrong_record_in_a_safetensors_header(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        (None, {"version": 2}, "version 2, and this jax_gemv reads up to 1"),
+        (None, {"version": 3}, "version 3, and this jax_gemv reads up to 2"),
         ("weight", {"format": "q9_k"}, "its format, 'q9_k', is unknown"),
         ("weight", {"format": "int4"}, "its parts don't fit its description"),
         ("weight", {"kind": "sparse"}, "its kind, 'sparse', is unknown"),

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_gemv._weights.checkpoints import bits, host
 from jax_gemv._weights.codes import Leaves
 from jax_gemv._weights.formats import BLOCK, Format
+from jax_gemv._weights.leaf_checks import leaf_that_is_not_finite
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 
 PIECE_WEIGHTS = 1 << 20
@@ -53,7 +53,8 @@ def matrix(
     wholes: dict[str, np.ndarray] = {}
     for rows in _row_slices(shape):
         parts = _leaves(piece(rows), rows.stop - rows.start, format, group_size)
-        _check_finite(parts, format)
+        if leaf := leaf_that_is_not_finite(Leaves(**parts), format):
+            raise ValueError(f"its {leaf} hold NaN or infinity. The file may be damaged.")
         for name, part in parts.items():
             if name not in wholes:
                 wholes[name] = host.empty((*shape[:-1], part.shape[-1]), part.dtype)
@@ -72,28 +73,6 @@ def _leaves(piece: Piece, rows: int, format: Format, group_size: int | None) -> 
     scales = np.ones(rows, np.float16) if piece.scales is None else piece.scales
     leaves = Leaves(low, scales, piece.offsets, high, piece.subscales)._asdict()
     return {name: leaf.reshape(rows, -1) for name, leaf in leaves.items() if leaf is not None}
-
-
-def _check_finite(leaves: dict[str, np.ndarray], format: Format) -> None:
-    """The kernels decode no NaN, and a file that has one is damaged."""
-    types = {
-        "codes": format.packing.name if format.packing.low_bits == 8 else None,
-        "subscales": format.subscales,
-        "scales": "float8_e8m0fnu" if format.exponent_scales else leaves["scales"].dtype,
-        "offsets": leaves["scales"].dtype if format.has_offsets else None,
-    }
-    for name, kind in types.items():
-        if kind is not None and not _is_finite(leaves[name].view(kind)):
-            raise ValueError(f"its {name} hold NaN or infinity. The file may be damaged.")
-
-
-def _is_finite(values: np.ndarray) -> bool:
-    """By the bits, since NumPy is slow on narrow floats."""
-    if not jnp.issubdtype(values.dtype, jnp.floating):
-        return True
-    unsigned, limits = f"u{values.itemsize}", jnp.finfo(values.dtype)
-    magnitudes = values.view(unsigned) & 2 ** (limits.nexp + limits.nmant) - 1
-    return bool(magnitudes.max() <= np.asarray(limits.max, values.dtype).view(unsigned))
 
 
 def dense(piece: Callable[[slice], np.ndarray], shape: tuple[int, ...], reason: str) -> jax.Array:
