@@ -160,6 +160,9 @@ class QuantizedMatrix:
     def from_gguf(cls, tensor: Any) -> "QuantizedMatrix":
         """The weights of a quantized `gguf.ReaderTensor`, unchanged, as `(..., out, in)`.
 
+        It raises if the file has a factor for this weight, or rotates its input. `load` applies
+        such a factor.
+
         Example:
             >>> tensors = gguf.GGUFReader("model.gguf").tensors
             >>> jax_gemv.QuantizedMatrix.from_gguf(tensors[0])

@@ -16,7 +16,7 @@ from processes import ROOT
 import jax_gemv
 from jax_gemv._measure import timing
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOTEBOOKS = ["tour", "speed", pytest.param("decoding", marks=pytest.mark.model), "solvers"]
 
 
