@@ -37,6 +37,14 @@ def on_kernels(cpu, model, weights, count=24):
     return found
 
 
+def first_two_in_the_emulator(config, weights):
+    with EMULATOR.active(), CPU.runs():
+        before = sum(EMULATOR.launches().values())
+        found = tokens(Llama(config), stack(weights), 2)
+        assert sum(EMULATOR.launches().values()) - before >= 2 * PRODUCTS
+    return found
+
+
 def in_plain_jax(cpu, config, weights):
     dense = jax.tree.map(
         jax.jit(llama_checkpoint.dense), weights, is_leaf=lambda w: hasattr(w, "dequantize")
@@ -69,12 +77,7 @@ def test_a_quantized_decoder_agrees_with_plain_jax_on_its_weights(cpu, folder, f
 @pytest.mark.slow
 @pytest.mark.model
 def test_the_decoder_runs_on_the_cuda_kernels_in_the_emulator(folder):
-    with EMULATOR.active():
-        config, weights = load(folder)
-        before = sum(EMULATOR.launches().values())
-        with CPU.runs():
-            assert tokens(Llama(config), stack(weights), 2) == EXPECTED[:2]
-        assert sum(EMULATOR.launches().values()) - before >= 2 * PRODUCTS
+    assert first_two_in_the_emulator(*load(folder)) == EXPECTED[:2]
 
 
 @pytest.mark.slow
@@ -122,6 +125,8 @@ def test_llama_cpps_files_decode_on_the_kernels_as_in_plain_jax(
     config, weights = arrange(checkpoint)
     assert llama_checkpoint.formats(weights) == formats
     found = on_kernels(cpu, Llama(config), stack(weights))
+    if mix == "Q4_K_M":
+        assert first_two_in_the_emulator(config, weights) == found[:2]
 
     dequantize = jax.jit(llama_checkpoint.dense)
     for tensor in gguf.GGUFReader(path).tensors:
