@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_gemv._accelerate.deferred import deferred_p, unwrapped
-from jax_gemv._accelerate.lost_state import call_keeping_state
+from jax_gemv._accelerate.lost_state import call_noting_updates, without_updates
 from jax_gemv._accelerate.rewriter import Rewriter, argument
 from jax_gemv._product.form import Form
 from jax_gemv._product.gram import gram_p, two_products
@@ -40,7 +40,7 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
             updates an argument in place and doesn't return the update, that is an error.
         dequantize: True shows `fn` each quantized matrix among its arguments as an array of
             type `q.dtype`, and a dtype as `q.dequantize(dtype)`. That array is never written out
-            where only products and row lookups use it.
+            where only products and row lookups use it. If `fn` returns it, the matrix comes back.
 
     Example:
         >>> @jax_gemv.accelerate
@@ -59,13 +59,18 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
         """Each array is in one of the two lists, and None is in its place in the other."""
         arrays = [other if own is None else own for own, other in zip_longest(donated, kept)]
 
-        def call(arrays: list[jax.Array]) -> tuple[Static, list[jax.Array]]:
-            own, args, kwargs = static.fill(arrays)
-            if not is_flag or dequantize:
-                args, kwargs = dequantized((args, kwargs), dtype)
-            return split(call_keeping_state(fn if own is None else own, args, kwargs))
+        places: list[str] = []
 
-        jaxpr, (result, _) = jax.make_jaxpr(call, return_shape=True)(arrays)
+        def call(arrays: list[jax.Array]) -> tuple[tuple[Static, list[jax.Array]], list[Any]]:
+            own, *given = static.fill(arrays)
+            shown = dequantized(given, dtype) if not is_flag or dequantize else given
+            restored = undoing(shown, given)
+            result, updates = call_noting_updates(fn if own is None else own, *shown)
+            places.extend(update.place for update in updates)
+            return split(restored(result)), [(update.old, update.new) for update in updates]
+
+        jaxpr, ((result, _), _) = jax.make_jaxpr(call, return_shape=True)(arrays)
+        jaxpr = without_updates(jaxpr, places) if places else jaxpr
         wanted = donated_inputs(jaxpr)
         if wanted != {i for i, array in enumerate(donated) if array is not None}:
             raise _OtherDonation(wanted)
@@ -147,3 +152,17 @@ def dequantized(tree: Any, dtype: np.dtype | None) -> Any:
         return leaf.dequantize(leaf.dtype if dtype is None else dtype)
 
     return jax.tree.map(shown, tree, is_leaf=is_quantized)
+
+
+def undoing(shown: Any, given: Any) -> Callable[[Any], Any]:
+    """A function that puts the quantized matrices of `given` back, where a tree has their arrays.
+
+    A model's state would otherwise turn dense on its way through a function that returns it.
+    """
+    leaves = (jax.tree.leaves(tree, is_leaf=is_quantized) for tree in (shown, given))
+    pairs = zip(*leaves, strict=True)
+    # Each array is kept beside its matrix, so that its `id` stays its own.
+    found = {id(array): (array, q) for array, q in pairs if is_quantized(q) and array is not q}
+    if not found:
+        return lambda tree: tree
+    return functools.partial(jax.tree.map, lambda leaf: found.get(id(leaf), (leaf, leaf))[1])

@@ -1,41 +1,91 @@
 """Refuses a function that updates an argument in place, since it is only given a copy."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import Var, primitives
+
+from jax_gemv._util.jax_internals import opened, with_body
+
+
+class Update(NamedTuple):
+    """A leaf of an argument that is another object after the call, and isn't returned."""
+
+    place: str
+    old: Any
+    new: Any
+
+
+def call_noting_updates(
+    fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> tuple[Any, list[Update]]:
+    """`fn(*args, **kwargs)`, and what it stores in them or in itself, and doesn't return by name.
+
+    To return just the value is not enough: a recurrent layer does that with its state. It raises
+    for an update that isn't from one traced array to another.
+    """
+    given = {"fn": fn, "args": args, "kwargs": kwargs}
+    before, again = (dict(jax.tree.leaves_with_path(given)) for _ in range(2))
+    result = fn(*args, **kwargs)
+    returned = [(path[-1], leaf) for path, leaf in jax.tree.leaves_with_path(result) if path]
+    entries = {key for key, _ in returned if isinstance(key, jax.tree_util.DictKey)}
+    named = {(_name(key), id(leaf)) for key, leaf in returned}
+
+    updates = []
+    for path, new in jax.tree.leaves_with_path(given):
+        old, (root, *keys) = before.get(path), path
+        # A container may compute its leaves anew each time that it is flattened.
+        if new is old or old is not again.get(path):
+            continue
+        own = keys if root.key == "fn" else keys[1:]
+        if keys[-1] in entries or any((_name(key), id(new)) in named for key in own):
+            continue
+        place = root.key + jax.tree_util.keystr(tuple(keys))
+        if not isinstance(old, jax.core.Tracer) or not isinstance(new, jax.core.Tracer):
+            raise _lost(place)
+        updates.append(Update(place, old, new))
+    return result, updates
+
+
+def without_updates(closed: Any, places: Sequence[str]) -> Any:
+    """Takes a jaxpr whose last results are each update's old and new array, and drops those.
+
+    It raises unless they are the same value, as when `nnx.jit` writes every weight back.
+    """
+    jaxpr = opened(closed)
+    count, origins = len(jaxpr.outvars) - 2 * len(places), _origins(jaxpr)
+    for place, old, new in zip(places, origins[count::2], origins[count + 1 :: 2], strict=True):
+        if old is not new:
+            raise _lost(place)
+    return with_body(closed, outvars=jaxpr.outvars[:count])
+
+
+def _origins(jaxpr: Any) -> list[Any]:
+    """Each result, or what it is if calls only pass it through."""
+    passed: dict[Var, Any] = {}
+
+    def origin(atom: Any) -> Any:
+        return passed.get(atom, atom) if isinstance(atom, Var) else atom
+
+    for eqn in jaxpr.eqns:
+        if eqn.primitive in (primitives.jit_p, primitives.remat_p):
+            body = opened(eqn.params["jaxpr"])
+            operands = dict(zip(map(id, body.invars), eqn.invars, strict=True))
+            for var, inner in zip(eqn.outvars, _origins(body), strict=True):
+                if id(inner) in operands:
+                    passed[var] = origin(operands[id(inner)])
+    return list(map(origin, jaxpr.outvars))
 
 
 def _name(key: Any) -> str:
     return jax.tree_util.keystr((key,), simple=True)
 
 
-def call_keeping_state(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """`fn(*args, **kwargs)`. What it stores in a pytree, itself too, it must return by that name.
-
-    To return just the value is not enough: a recurrent layer does that with its state.
-    """
-    given = {"fn": fn, "args": args, "kwargs": kwargs}
-    before = dict(jax.tree.leaves_with_path(given))
-    result = fn(*args, **kwargs)
-    after = jax.tree.leaves_with_path(given)
-    stored = [(path, leaf) for path, leaf in after if not _is_same(before.get(path), leaf)]
-    if not stored:
-        return result
-    returned = {(_name(p[-1]), id(leaf)) for p, leaf in jax.tree.leaves_with_path(result) if p}
-    for (root, *keys), leaf in stored:
-        own = keys if root.key == "fn" else keys[1:]
-        if not any((_name(key), id(leaf)) in returned for key in own):
-            raise ValueError(
-                f"The function updates {root.key}{jax.tree_util.keystr(tuple(keys))} in place, and "
-                "accelerate would lose that, since it passes copies as jax.jit does. Return the "
-                "updated argument too. For Flax NNX, return nnx.state(model), and give that to "
-                "nnx.update(model, state). If the update isn't needed, make it on a copy."
-            )
-    return result
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    """A container may make its numbers and strings anew each time that it is flattened."""
-    is_value = type(old) is type(new) and isinstance(new, int | float | complex | str | bytes)
-    return old is new or (is_value and repr(old) == repr(new))
+def _lost(place: str) -> ValueError:
+    return ValueError(
+        f"The function updates {place} in place, and accelerate would lose that, since it passes "
+        "copies as jax.jit does. Return the updated argument too. For Flax NNX, return "
+        "nnx.state(model, nnx.Not(nnx.Param)), and give that to nnx.update(model, state). If the "
+        "update isn't needed, make it on a copy."
+    )

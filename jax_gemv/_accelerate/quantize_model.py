@@ -95,7 +95,10 @@ def quantize_model(
         others, args = dequantized(static.fill(arrays), None)
         traced = dict(zip(map(id, dense), own, strict=True))
         given = (traced.get(id(leaf), v) for (_, leaf), v in zip(named, others, strict=True))
-        return split(fn(jax.tree.unflatten(structure, given), *args))[1]
+        results = split(fn(jax.tree.unflatten(structure, given), *args))[1]
+        # A leaf that is only passed through comes back from `accelerate` as the matrix it was.
+        passed = set(map(id, own))
+        return [result for result in results if id(result) not in passed]
 
     with jax.disable_jit(False):
         weights, left = find_weights(jax.make_jaxpr(model)(dense, arrays), len(dense))

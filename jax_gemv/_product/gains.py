@@ -35,7 +35,9 @@ def _size(values: jax.Array) -> jax.Array:
 def _exponent(values: jax.Array) -> jax.Array:
     """That of the power of two at or below each size."""
     size = _size(values)
-    return jnp.where(size == 0, _EXPONENT_OF_ZERO, jnp.frexp(size)[1] - 1).astype(np.int32)
+    limits = jnp.finfo(size.dtype)
+    biased = (lax.bitcast_convert_type(size, f"int{limits.bits}") >> limits.nmant).astype(np.int32)
+    return jnp.where(biased == 0, _EXPONENT_OF_ZERO, biased - (limits.maxexp - 1))
 
 
 def _power_of_two(exponent: jax.Array, dtype: Any) -> jax.Array:

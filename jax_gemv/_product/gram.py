@@ -272,8 +272,17 @@ def _lower_fused(ctx: mlir.LoweringRuleContext, a: Any, *others: Any, form: Gram
     return results
 
 
+def _divisions(a: Any, x: Any, *factors: Any, form: GramForm) -> list[jax.Array]:
+    """What `checkify` needs to see."""
+    return [1 / factor for how, factor in zip(form.factors, factors, strict=True) if how.divides]
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, form: GramForm) -> Any:
     with _with_types(form, *ctx.avals_in[:2]):
+        if len(form.factors) > 1:  # XLA would multiply constant ones by each other.
+            hide = mlir.lower_fun(lambda *arrays: lax.optimization_barrier(arrays))
+            own = ctx.replace(avals_in=ctx.avals_in[2:], avals_out=ctx.avals_in[2:])
+            values = (*values[:2], *hide(own, *values[2:]))
         try:
             return _lower_fused(ctx, *values, form=form)
         except NoKernel as why:
@@ -289,5 +298,5 @@ evaluate_compiled(gram_p)
 ad.primitive_jvps[gram_p] = _jvp
 ad.primitive_transposes[gram_p] = _transpose
 batching.fancy_primitive_batchers[gram_p] = _batch
-jax_internals.checkify_as_dot(gram_p, lambda *arrays, form: None)
+jax_internals.checkify_as_dot(gram_p, _divisions)
 mlir.register_lowering(gram_p, _lower, cacheable=False)

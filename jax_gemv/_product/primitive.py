@@ -64,11 +64,12 @@ def evaluate_compiled(primitive: Primitive) -> None:
 
 
 def _look_up(*arrays: jax.Array, form: Form) -> object:
-    """What `checkify` needs to see of `a[index]`."""
+    """What `checkify` needs to see of `a[index]`, and of dividing it."""
     operands = form.axes.fill(arrays)
-    if operands.index is None:
-        return None
-    return jnp.zeros(operands.a.shape[form.axes.a.index(STACK)], bool)[operands.index]
+    seen = [1 / divisor for divisor in operands.group(form.divisors).values()]
+    if operands.index is not None:
+        seen.append(jnp.zeros(operands.a.shape[form.axes.a.index(STACK)], bool)[operands.index])
+    return seen
 
 
 def _batch(axis: Any, arrays: Sequence[Any], dims: Sequence[int | None], *, form: Form) -> Any:

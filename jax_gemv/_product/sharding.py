@@ -88,6 +88,10 @@ def in_auto_mode(fn: Callable[..., Any], out_sharding: Any, *args: Any) -> Any:
     mesh = _mesh_of(map(jax.typeof, jax.tree.leaves(args)))
     if not explicit_axes(mesh):
         return fn(*args)
+    # An array that was made before the mesh was set has none in its type.
+    out_sharding = jax.tree.map(
+        lambda own: NamedSharding(mesh, own.spec) if own.mesh.empty else own, out_sharding
+    )
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(fn, axes=explicit_axes(mesh), out_sharding=out_sharding)(
             *args

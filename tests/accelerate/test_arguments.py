@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 from libraries import library
 
-from jax_gemv import accelerate
+from jax_gemv import accelerate, quantize_model
 
 
 def attention(nnx):
@@ -44,6 +44,57 @@ def test_a_module_is_called_with_the_weights_that_it_has_now(pick):
         assert (fn(jnp.ones(16)) == 16 * weight).all()
     with pytest.raises(ValueError, match=r"updates fn.*cache"):
         accelerate(pick(attention(nnx)))(jnp.ones((1, 1, 16)))
+
+
+@pytest.mark.parametrize("name", ["jit", "remat"])
+def test_weights_that_are_only_written_back_are_no_update(name):
+    nnx = library("flax.nnx")
+    fn, x = accelerate(getattr(nnx, name)(lambda model, x: model(x))), jnp.ones((1, 1, 16))
+    layer = nnx.Linear(16, 4, rngs=nnx.Rngs(0))
+    np.testing.assert_allclose(fn(layer, x), layer(x), atol=1e-5)
+    with pytest.raises(ValueError, match=r"updates args\[0\].cache"):
+        fn(attention(nnx), x)
+
+
+def test_a_state_that_is_returned_whole_stays_quantized():
+    nnx = library("flax.nnx")
+    types = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
+    layer = nnx.MultiHeadAttention(2, 64, decode=True, rngs=nnx.Rngs(0), **types)
+    layer.init_cache((1, 4, 64), jnp.bfloat16)
+
+    def step(model, x):
+        return model(x), nnx.state(model)
+
+    def matrices(model):
+        leaves = jax.tree.leaves(model, lambda leaf: hasattr(leaf, "dequantize"))
+        return sum(hasattr(leaf, "dequantize") for leaf in leaves)
+
+    x = jnp.ones((1, 1, 64), jnp.bfloat16)
+    small = quantize_model(step, layer, x, format="int8")
+    for position in (1, 2):
+        y, state = accelerate(step, dequantize=True)(small, x)
+        nnx.update(small, state)
+        assert (matrices(small), small.cache_index[...], y.dtype) == (4, position, x.dtype)
+        np.testing.assert_allclose(y.astype(float), layer(x).astype(float), atol=0.1)
+
+
+def test_an_entry_that_is_returned_after_more_steps_is_not_lost():
+    def step(state):
+        state["h"] = state["h"] + 1
+        return jax.tree.map(jnp.negative, state)
+
+    assert accelerate(step)({"h": jnp.ones(())}) == {"h": -2}
+
+
+def test_a_container_may_compute_its_leaves():
+    class Transposed:
+        def __init__(self, w):
+            self.w = w
+
+    jax.tree_util.register_pytree_node(
+        Transposed, lambda t: ([t.w.T], None), lambda _, leaves: Transposed(leaves[0].T)
+    )
+    assert accelerate(lambda t: t.w.sum(0))(Transposed(jnp.ones((2, 3)))).tolist() == [2] * 3
 
 
 def count(state):

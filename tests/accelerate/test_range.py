@@ -7,6 +7,7 @@ import oracle
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from jax.experimental import checkify
 from jax.test_util import check_grads
 from oracle import bf16, c64, f16, f32, f64, normal, wide
 from programs import temporaries
@@ -107,11 +108,19 @@ def test_a_fifth_scalar_is_applied_too(cpu, rng):
     oracle.assert_matvec(cpu.on_kernels(fn, a, x, s), 16 * a, x)
 
 
-def test_a_scaled_matrix_on_explicit_axes(cpu):
+def test_checkify_sees_a_division_by_zero(cpu):
+    for fn in (lambda a, x, s: (a / s) @ x, lambda a, x, s: a.T @ ((a @ x) / s)):
+        checked = checkify.checkify(accelerate(fn), checkify.div_checks)
+        errors = [checked(full(1), full(1, 256), f32.type(s))[0].get() for s in (1, 0)]
+        assert errors[0] is None and "division by zero" in errors[1]
+
+
+@pytest.mark.parametrize("is_placed", [False, True])
+def test_a_scaled_matrix_on_explicit_axes(cpu, is_placed):
     fn = accelerate(lambda a, x: jnp.dot(a * 1e-37, x, out_sharding=jax.P("d")))
     with jax.set_mesh(jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,))):
         a = jax.device_put(full(1e37), jax.P(None, "d"))
-        x = jax.device_put(full(1, 256), jax.P("d"))
+        x = jax.device_put(full(1, 256), jax.P("d")) if is_placed else full(1, 256)
         oracle.assert_matvec(cpu.on_kernels(fn, a, x), full(1), full(1, 256))
 
 
@@ -142,6 +151,12 @@ def test_a_gram_product_keeps_the_range_of_its_factors(cpu, rng, one_pass, spell
     assert [plan.kernel for plan in explain(fn, *args)] == ["cpu_gram"]
     with cpu.runs("cpu_gram"):
         fn(*args).block_until_ready()
+
+
+def test_constant_factors_are_not_multiplied_by_each_other(platform):
+    args = full(1e-20), full(1e-3, 256), 1e20, None
+    exact = np.full(256, 256 * 256 * 1e-3)
+    oracle.assert_within_bound(accelerate(GRAMS["scalars between"])(*args), exact, 2 * exact)
 
 
 def test_gradients_through_a_gram_products_factors(cpu, rng, x64, one_pass):
