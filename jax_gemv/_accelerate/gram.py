@@ -183,8 +183,8 @@ def _as_pair(chain: list[JaxprEqn], last: JaxprEqn, flow: _Flow) -> tuple[_Pair,
             if not is_scalar and not flow.is_real(factor):
                 return None
             how = Factor("between", step.primitive is lax.div_p)
-            over = ("", ()) if is_scalar else (axes, shape)
-            scalings.append((_Scaling(how, *over, _conjugates(chain[i:])), factor))
+            scaling = _Scaling(how, "" if is_scalar else axes, shape, _conjugates(chain[i:]))
+            scalings.append((scaling, factor))
         if step.primitive is lax.transpose_p:
             old = dict(
                 zip(_long(range(_aval(step.invars[0]).ndim), step.invars[0]), axes, strict=True)

@@ -272,7 +272,7 @@ def _leave_alone(eqn: JaxprEqn, scope: Scope, why: str) -> None:
     else:
         scope.eqns.append(dot)
     if plan is not None:
-        note = eqn.replace(primitive=left_alone_p, invars=dot.outvars, params={"plan": plan})
+        note = eqn.replace(primitive=left_alone_p, invars=[*dot.outvars], params={"plan": plan})
         scope.eqns.append(note)
 
 

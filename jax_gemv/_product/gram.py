@@ -215,7 +215,7 @@ def _in_range(
     for (how, factor), is_early in zip(scalars, enlarges, strict=True):
         early = how.applied(early, jnp.where(is_early, factor, 1))
 
-    diagonal, is_lost = None, False
+    diagonal, is_lost = None, jnp.bool_(False)
     if weights := [(how, factor) for how, factor in pairs if factor.shape[-1] != 1]:
         shape = jnp.broadcast_shapes(*(factor.shape for _, factor in weights))
         diagonal, has_no_zero = jnp.ones(shape, jnp.finfo(x.dtype).dtype), jnp.ones(shape, bool)

@@ -426,7 +426,7 @@ def test_a_leaf_that_is_not_finite_is_no_weight(place):
         (lambda w, x: x @ w + jnp.linalg.norm(w), "mul needs it whole"),
         (lambda w, x: x @ jax.jit(jnp.sin)(w.T).T, "sin needs it whole"),
         (lambda w, x: x @ w[:, :160], "slice needs it whole"),
-        (lambda w, x: (x @ w, w), "fn returns it"),
+        (lambda w, x: (x @ w, w.T), "fn returns it"),
         (lambda w, x: x, "fn doesn't use it"),
     ],
 )

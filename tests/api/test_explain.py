@@ -163,8 +163,8 @@ COPIES = {
         "1.05 MB by dynamic_slice",
     ),
     "what XLA is left with": (
-        accelerate(lambda a, x: jnp.exp(a) @ jnp.exp(a).T),
-        MATRIX_BYTES,
+        accelerate(lambda a, x: jnp.exp(a.astype(f32)) @ jnp.exp(a.astype(f32)).T),
+        2 * MATRIX_BYTES,
         "by exp",
     ),
 }
