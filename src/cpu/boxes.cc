@@ -98,6 +98,11 @@ class Grid {
   Axis outputs_;
 };
 
+// Derived: doubtful rows are read again when their box is done, so it should stay in the
+// second-level cache. Smaller boxes cost little as long as they share one prepared part of x.
+constexpr int64_t kReviewedWeights = 1 << 20;
+constexpr int64_t kPreparedColumns = 16384;
+
 // What a kernel takes.
 struct Capacity {
   int64_t vectors;
@@ -130,7 +135,11 @@ Grid CheckedGrid(const Call& call, Capacity most) {
   const int64_t columns = call.problem.transposed ? outputs : depth;
   Require(columns % kBlock == 0, "a box's length along the stored rows must be a multiple of ",
           kBlock, ", not ", columns);
-  return {call.problem, vectors, outputs, depth, static_cast<DotMethod>(method)};
+  const auto how = static_cast<DotMethod>(method);
+  const int64_t width = std::min(depth, call.problem.depth);
+  const bool is_reviewed = how == DotMethod::kInteger && vectors == 1 && width <= kPreparedColumns;
+  const int64_t rows = is_reviewed ? RoundUp(kReviewedWeights / width, kBlock) : outputs;
+  return {call.problem, vectors, std::min(outputs, rows), depth, how};
 }
 
 // Writes the zeros that the limits call for, and returns the longest limit.

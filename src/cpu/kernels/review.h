@@ -88,9 +88,9 @@ class Rows {
       // It allows for the bits that an f32 lost, and for the rounding in `RowDoubt`.
       constexpr float kSlack = 1.02F;
       const Subscales subscales = p_.format.subscales;
-      const float subscale = subscales == Subscales::kNone   ? 1
-                             : subscales == Subscales::kInt8 ? 128
-                                                             : 448;
+      const float subscale = subscales == Subscales::kNone   ? 1.0F
+                             : subscales == Subscales::kInt8 ? 128.0F
+                                                             : 448.0F;
       const bool is_f16 = p_.scale_type == Type::kF16 && !p_.format.exponent_scales;
       const Words lanes = Splat(bits);
       return LoadWide<float>(&lanes, is_f16 ? Type::kF16 : Type::kBf16)[0] * kSlack * subscale;
