@@ -69,7 +69,7 @@ def test_the_measured_tables_are_those_of_the_stored_results():
 @pytest.mark.parametrize(
     ("page", "limit", "false_claim"),
     [
-        ("numerics.md", "`x` keeps 24 bits", "**`x` is never rounded**"),
+        ("numerics.md", "within 0.1% of its exact value", "**`x` is never rounded**"),
         ("sharding.md", "swap the last two entries", "shard like dense ones"),
     ],
 )

@@ -191,14 +191,11 @@ def test_the_documented_way_to_shard_a_matrix_quantized_down_its_columns(cpu, rn
         matrix.assert_matvec(cpu.on_kernels(vecmat, x, q), x)
 
 
-def test_a_run_of_x_keeps_24_bits_of_its_largest_element(backend, rng):
-    """The limit that docs/numerics.md states, and its remedy: scale x and the columns alike."""
-    w, x = normal(rng, (64, 1024)), normal(rng, 1024)
+def test_huge_elements_of_x_may_meet_tiny_columns(backend, rng):
     factors = np.where(np.arange(1024) % 97 == 0, 1e4, 1).astype(f32)
-    for weights, vector, is_balanced in [(w / factors, x * factors, False), (w, x, True)]:
-        q = quantize(weights, "int4", group_size=32)
-        dense = oracle.wide(q.dequantize())
-        largest = np.abs(vector).reshape(-1, 32).max(1).repeat(32)
-        magnitude = np.abs(dense) @ (np.abs(vector) if is_balanced else largest)
-        for got in backend.every_plan(matvec, q, vector):
-            oracle.assert_within_bound(got, dense @ vector, magnitude)
+    w, x = normal(rng, (64, 1024)) / factors, normal(rng, 1024) * factors
+    q = quantize(w, "int4", group_size=32)
+    dense, largest = oracle.wide(q.dequantize()), np.abs(x).reshape(-1, 32).max(1).repeat(32)
+    for got in backend.every_plan(matvec, q, x):
+        oracle.assert_within_bound(got, dense @ x, np.abs(dense) @ largest)
+        np.testing.assert_allclose(got, dense @ x, rtol=1e-3)
