@@ -20,7 +20,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 import jax_gemv
-from jax_gemv._accelerate.accelerate import dequantized, is_quantized
+from jax_gemv._accelerate.showing import dequantized, is_quantized
 from jax_gemv._measure.timing import Contender, race
 from jax_gemv._util.table import as_text
 

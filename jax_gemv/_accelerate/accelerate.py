@@ -7,13 +7,13 @@ from itertools import zip_longest
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from jax_gemv._accelerate.deferred import deferred_p, unwrapped
 from jax_gemv._accelerate.lost_state import call_noting_updates, without_updates
 from jax_gemv._accelerate.rewriter import Rewriter, argument
+from jax_gemv._accelerate.showing import dequantized, float_dtype, undoing
 from jax_gemv._product.form import Form
 from jax_gemv._product.gram import gram_p, two_products
 from jax_gemv._product.primitive import product_p
@@ -21,8 +21,6 @@ from jax_gemv._product.reference import reference
 from jax_gemv._runtime import settings
 from jax_gemv._util.jax_internals import donated_inputs, sparsify_as
 from jax_gemv._util.static import Static, split
-from jax_gemv._weights.quantized_matrix import QuantizedMatrix
-from jax_gemv._weights.reshaped_matrix import ReshapedMatrix
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,13 +50,12 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}.")
     is_flag = isinstance(dequantize, bool | np.bool_)
+    dtype = None if is_flag else float_dtype(dequantize)
     model = _as_pytree(fn)
-    dtype = None if is_flag else _float_dtype(dequantize)
 
     def run(static: Static, donated: list[Any], kept: list[Any]) -> tuple[Static, list[jax.Array]]:
         """Each array is in one of the two lists, and None is in its place in the other."""
         arrays = [other if own is None else own for own, other in zip_longest(donated, kept)]
-
         places: list[str] = []
 
         def call(arrays: list[jax.Array]) -> tuple[tuple[Static, list[jax.Array]], list[Any]]:
@@ -124,45 +121,3 @@ def _apart(arrays: list[Any], donated: Any) -> tuple[list[Any], list[Any]]:
 
 def _plain_product(*arrays: jax.Array, form: Form) -> jax.Array:
     return reference(form.axes.fill(arrays), form)
-
-
-def _float_dtype(dequantize: Any) -> np.dtype:
-    try:
-        is_float = dequantize is not None and jnp.issubdtype(jnp.dtype(dequantize), jnp.floating)
-    except TypeError:
-        is_float = False
-    if not is_float:
-        raise TypeError(
-            "dequantize must be True, False or a floating-point type such as jnp.bfloat16, "
-            f"not {dequantize!r}."
-        )
-    return jnp.dtype(dequantize)
-
-
-def is_quantized(leaf: Any) -> bool:
-    return isinstance(leaf, QuantizedMatrix | ReshapedMatrix)
-
-
-def dequantized(tree: Any, dtype: np.dtype | None) -> Any:
-    """With arrays for its quantized matrices. Without a `dtype`, each has its own."""
-
-    def shown(leaf: Any) -> Any:
-        if not is_quantized(leaf):
-            return leaf
-        return leaf.dequantize(leaf.dtype if dtype is None else dtype)
-
-    return jax.tree.map(shown, tree, is_leaf=is_quantized)
-
-
-def undoing(shown: Any, given: Any) -> Callable[[Any], Any]:
-    """A function that puts the quantized matrices of `given` back, where a tree has their arrays.
-
-    A model's state would otherwise turn dense on its way through a function that returns it.
-    """
-    leaves = (jax.tree.leaves(tree, is_leaf=is_quantized) for tree in (shown, given))
-    pairs = zip(*leaves, strict=True)
-    # Each array is kept beside its matrix, so that its `id` stays its own.
-    found = {id(array): (array, q) for array, q in pairs if is_quantized(q) and array is not q}
-    if not found:
-        return lambda tree: tree
-    return functools.partial(jax.tree.map, lambda leaf: found.get(id(leaf), (leaf, leaf))[1])

@@ -1,5 +1,7 @@
 """Refuses a function that updates an argument in place, since it is only given a copy."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +29,9 @@ def call_noting_updates(
     """
     given = {"fn": fn, "args": args, "kwargs": kwargs}
     before, again = (dict(jax.tree.leaves_with_path(given)) for _ in range(2))
+    check_attributes = _watching_attributes(given)
     result = fn(*args, **kwargs)
+    check_attributes(result)
     returned = [(path[-1], leaf) for path, leaf in jax.tree.leaves_with_path(result) if path]
     entries = {key for key, _ in returned if isinstance(key, jax.tree_util.DictKey)}
     named = {(_name(key), id(leaf)) for key, leaf in returned}
@@ -46,6 +50,26 @@ def call_noting_updates(
             raise _lost(place)
         updates.append(Update(place, old, new))
     return result, updates
+
+
+def _watching_attributes(given: dict[str, Any]) -> Callable[[Any], None]:
+    """A check, given the result, that no argument has kept its leaves but changed its structure.
+
+    A Python number in a Flax NNX module, such as a position, is a part of its structure.
+    """
+    trees = {"fn": given["fn"]} | {f"args[{i}]": arg for i, arg in enumerate(given["args"])}
+    trees |= {f"kwargs[{name!r}]": arg for name, arg in given["kwargs"].items()}
+    before, again = ({place: jax.tree.structure(t) for place, t in trees.items()} for _ in range(2))
+
+    def check(result: Any) -> None:
+        for place, tree in trees.items():
+            old, new = before[place], jax.tree.structure(tree)
+            if old.num_nodes == new.num_nodes and old != new and old == again[place]:
+                is_it = functools.partial(operator.is_, tree)
+                if not any(map(is_it, jax.tree.leaves(result, is_it))):
+                    raise _lost(f"a static attribute of {place}")
+
+    return check
 
 
 def without_updates(closed: Any, places: Sequence[str]) -> Any:

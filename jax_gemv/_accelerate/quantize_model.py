@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_gemv._accelerate.accelerate import dequantized, is_quantized
+from jax_gemv._accelerate.showing import dequantized, is_quantized
 from jax_gemv._accelerate.weight_uses import Weight, find_weights
 from jax_gemv._util.static import is_array, split
 from jax_gemv._weights.checks import largest_size, quantized_format

@@ -97,6 +97,25 @@ def test_a_container_may_compute_its_leaves():
     assert accelerate(lambda t: t.w.sum(0))(Transposed(jnp.ones((2, 3)))).tolist() == [2] * 3
 
 
+def test_a_position_that_is_a_python_number_is_state_too():
+    nnx = library("flax.nnx")
+
+    class Counting(nnx.Module):
+        def __init__(self):
+            self.position = 0
+
+        def __call__(self, x):
+            self.position += 1
+            return x * self.position
+
+    with pytest.raises(ValueError, match=r"a static attribute of args\[0\]"):
+        accelerate(lambda model, x: model(x))(Counting(), jnp.ones(()))
+    step, model = accelerate(lambda model, x: (model(x), model)), Counting()
+    for position in (1, 2):
+        y, model = step(model, jnp.ones(()))
+        assert y == position
+
+
 def count(state):
     state["steps"] += 1
 
