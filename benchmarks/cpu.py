@@ -12,14 +12,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import generation
 import jax
 import peers
-import sharded
-import solvers
-import structured
-import vectors
 from cpu_report import CACHED, PLAIN, Goal, Result, plot, read, tables, write
+from parts import generation, sharded, solvers, structured, vectors
 from peers import lead_over, limit
 
 import jax_gemv
@@ -33,7 +29,7 @@ from jax_gemv._measure.timing import (
     compiled,
     race,
 )
-from jax_gemv._product.plan import decisions
+from jax_gemv._product.explaining.plan import decisions
 from jax_gemv._runtime import native
 from jax_gemv._util.progress import progress
 from jax_gemv._weights.formats import FORMATS, QUANTIZED

@@ -16,7 +16,7 @@ from jax_gemv._measure.timing import Contender, Timing, compiled
 from jax_gemv._planning.heuristic import Candidate, candidates
 from jax_gemv._planning.problem import Problem
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._product.plan import decisions
+from jax_gemv._product.explaining.plan import decisions
 from jax_gemv._runtime import native
 from jax_gemv._weights.formats import BLOCK, FORMATS
 

@@ -12,12 +12,8 @@ import textwrap
 from collections.abc import Callable
 from pathlib import Path
 
-import generation
-import sharded
-import solvers
-import structured
-import vectors
 from cpu_report import CACHED, PLAIN, Result, Results, markdown, ms, read, shown
+from parts import generation, sharded, solvers, structured, vectors
 
 from jax_gemv._measure.cases import LIMIT, OURS
 

@@ -18,7 +18,7 @@ from jax_gemv._api.gram_matvec import gram_matvec
 from jax_gemv._api.matvec import matvec, vecmat
 from jax_gemv._measure.autotuning import autotune
 from jax_gemv._planning.tuning import Tuning
-from jax_gemv._product.plan import Plan
+from jax_gemv._product.explaining.plan import Plan
 from jax_gemv._quantized import QuantizedMatrix
 from jax_gemv._runtime import native as _native
 from jax_gemv._weights.checkpoints.load import load

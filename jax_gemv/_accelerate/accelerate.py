@@ -10,14 +10,14 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_gemv._accelerate.deferred import deferred_p, unwrapped
 from jax_gemv._accelerate.lost_state import call_noting_updates, without_updates
-from jax_gemv._accelerate.rewriter import Rewriter, argument
+from jax_gemv._accelerate.rewriting.deferred_call import deferred_p, unwrapped
+from jax_gemv._accelerate.rewriting.equations import argument, new_rewriter
 from jax_gemv._accelerate.showing import dequantized, float_dtype, undoing
 from jax_gemv._product.form import Form
 from jax_gemv._product.gram import gram_p, two_products
 from jax_gemv._product.primitive import product_p
-from jax_gemv._product.reference import reference
+from jax_gemv._product.xla.reference import reference
 from jax_gemv._runtime import settings
 from jax_gemv._util.jax_internals import donated_inputs, sparsify_as
 from jax_gemv._util.static import Static, split
@@ -71,7 +71,7 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
         wanted = donated_inputs(jaxpr)
         if wanted != {i for i, array in enumerate(donated) if array is not None}:
             raise _OtherDonation(wanted)
-        return result, Rewriter().run(jaxpr, arrays, [argument(array) for array in arrays])
+        return result, new_rewriter().run(jaxpr, arrays, [argument(array) for array in arrays])
 
     run.__name__ = getattr(fn, "__name__", type(fn).__name__)
     compiled = jax.jit(run, inline=True, donate_argnums=1)
@@ -86,10 +86,12 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
         call = compiled if settings.explanation.value is None else run
         static, arrays = split((model, args, kwargs))
         try:
-            result, out = call(static, *_apart(arrays, donations and donations.get(static)))
+            result, out = call(
+                static, *_donated_and_kept(arrays, donations and donations.get(static))
+            )
         except _OtherDonation as found:
             donations[static] = found.inputs
-            result, out = call(static, *_apart(arrays, found.inputs))
+            result, out = call(static, *_donated_and_kept(arrays, found.inputs))
         return result.fill(out)
 
     return accelerated  # type: ignore[return-value]
@@ -110,7 +112,7 @@ class _OtherDonation(Exception):
         self.inputs = inputs
 
 
-def _apart(arrays: list[Any], donated: Any) -> tuple[list[Any], list[Any]]:
+def _donated_and_kept(arrays: list[Any], donated: Any) -> tuple[list[Any], list[Any]]:
     if not donated:
         return [], arrays
     return (

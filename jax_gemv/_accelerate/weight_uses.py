@@ -10,12 +10,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jax_gemv._accelerate.body import Stage
-from jax_gemv._accelerate.lookups import Lookup
-from jax_gemv._accelerate.rewriter import Rewriter, argument
+from jax_gemv._accelerate.rewriting.body import Stage
+from jax_gemv._accelerate.rewriting.equations import argument, new_rewriter
 from jax_gemv._accelerate.roles.dataflow import graph_of
 from jax_gemv._accelerate.roles.verdicts import Verdicts, is_updated, why_needed_whole
-from jax_gemv._accelerate.view import View, Views, size_of
+from jax_gemv._accelerate.views.lookups import Lookup
+from jax_gemv._accelerate.views.view import View, Views, size_of
 from jax_gemv._product.primitive import product_p
 from jax_gemv._util.jax_internals import evaluate, live_equations, opened, trace
 from jax_gemv._weights.dequantization import dequantized_structure
@@ -104,7 +104,7 @@ def _survey(closed: Any, count: int) -> dict[int, Weight]:
     views = [
         argument(var, label=i) if _is_matrix(var) else None for i, var in enumerate(inputs[:count])
     ]
-    Rewriter(Stage.FINAL, note).body(closed, Views.detach(views, inputs)[0], [])
+    new_rewriter(Stage.FINAL, note).body(closed, Views.detach(views, inputs)[0], [])
 
     weights = {}
     for label, found in uses.items():
@@ -168,7 +168,7 @@ def _never_written(closed: Any, weights: dict[int, Weight]) -> list[int]:
         return evaluate(closed, *shown)
 
     traced = trace(model, *avals, *leaves)
-    rewritten = opened(Rewriter(Stage.FINAL).body(traced, Views.detach([], [])[0], []).jaxpr)
+    rewritten = opened(new_rewriter(Stage.FINAL).body(traced, Views.detach([], [])[0], []).jaxpr)
     codes = jax.tree.unflatten(structure, rewritten.invars[len(avals) :])
     written = {id(eqn.invars[0]) for eqn in live_equations(rewritten) if dequantized_structure(eqn)}
     return [i for i in weights if id(jax.tree.leaves(codes[i])[0]) not in written]

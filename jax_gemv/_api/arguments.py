@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_gemv._planning.kernels import check_name
-from jax_gemv._product.fallback import is_pending, with_pending_reduction
 from jax_gemv._product.form import WEIGHTS, Form, Operands
 from jax_gemv._product.precision import Precision, canonical_precision
 from jax_gemv._product.primitive import product
-from jax_gemv._product.sharding import canonical_sharding
+from jax_gemv._product.sharding.explicit import canonical_sharding
+from jax_gemv._product.xla.fallback import is_pending, with_pending_reduction
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 
 Matrix = jax.typing.ArrayLike | QuantizedMatrix

@@ -11,11 +11,11 @@ from jax.typing import DTypeLike
 from jax_gemv._api import arguments
 from jax_gemv._api.arguments import Matrix, Options, as_matrix, compiled_when_eager
 from jax_gemv._product.dot_equation import form_of, vectors_dtype
-from jax_gemv._product.fallback import NoKernel
+from jax_gemv._product.explaining.left_alone import note_left_alone
 from jax_gemv._product.form import Operands
-from jax_gemv._product.left_alone import note_left_alone
 from jax_gemv._product.primitive import product
-from jax_gemv._product.safe_dot import safe_dot
+from jax_gemv._product.xla.fallback import NoKernel
+from jax_gemv._product.xla.safe_dot import safe_dot
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from jax_gemv._product.copies import with_copies
-from jax_gemv._product.plan import Plan, Recorder
+from jax_gemv._product.explaining.copies import with_copies
+from jax_gemv._product.explaining.plan import Plan, Recorder
 from jax_gemv._runtime import native, settings
 from jax_gemv._runtime.devices import GPUS, Device
 from jax_gemv._util import jax_internals

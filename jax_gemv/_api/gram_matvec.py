@@ -22,7 +22,7 @@ from jax_gemv._planning.selection import refused
 from jax_gemv._product.form import KERNEL_TYPES, sum_dtype
 from jax_gemv._product.gram import Factor, GramForm, gram
 from jax_gemv._product.precision import is_algorithm
-from jax_gemv._product.sharding import explicit_axes
+from jax_gemv._product.sharding.explicit import explicit_axes
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 
 

@@ -19,7 +19,7 @@ from jax_gemv._api.arguments import (
     shape_of,
 )
 from jax_gemv._product.form import STACK, Form, Operands, Symmetry, letters
-from jax_gemv._product.reference import clamp_index
+from jax_gemv._product.xla.reference import clamp_index
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 
 _INT32 = np.iinfo(np.int32)
@@ -209,7 +209,7 @@ def _product(
         out_dtype=arguments.result_dtype(promoted, options.out_dtype),
         weak_type=is_weak and options.out_dtype is None,
         format=format,
-        limited="" if rows is None else core[0],
+        cutoff="" if rows is None else core[0],
     )
     if structure != "general" and format is None and rows is None:
         form = form.replace(symmetry=Symmetry(structure, core))

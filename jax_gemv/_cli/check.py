@@ -14,7 +14,7 @@ from jax_gemv._measure.cases import Case
 from jax_gemv._measure.random_operands import COMPLEX
 from jax_gemv._planning.heuristic import candidates
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._product.plan import decisions
+from jax_gemv._product.explaining.plan import decisions
 from jax_gemv._runtime import native
 from jax_gemv._runtime.devices import Cpu, Other
 from jax_gemv._util.progress import progress

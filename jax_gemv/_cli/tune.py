@@ -15,7 +15,7 @@ from jax_gemv._cli.arguments import check_shapes, format_name, positive
 from jax_gemv._measure.autotuning import autotune
 from jax_gemv._measure.random_operands import random_matrix
 from jax_gemv._planning.tuning_file import check_writable
-from jax_gemv._product.plan import decisions
+from jax_gemv._product.explaining.plan import decisions
 from jax_gemv._weights.checks import check_group_size
 from jax_gemv._weights.formats import FLOATS, FORMATS
 

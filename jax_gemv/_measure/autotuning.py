@@ -14,7 +14,7 @@ from jax_gemv._planning.heuristic import Candidate, candidates, restore
 from jax_gemv._planning.problem import Problem
 from jax_gemv._planning.tuning import Tuning
 from jax_gemv._planning.tuning_entry import Choice, Entry
-from jax_gemv._product.plan import decisions
+from jax_gemv._product.explaining.plan import decisions
 from jax_gemv._runtime import native
 from jax_gemv._runtime.devices import Cpu, Gpu
 from jax_gemv._util.progress import progress
@@ -46,7 +46,7 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Tuning:
     """
     plans = plans_that_run(fn, *args)
     found = {
-        replace(d.problem, limited=""): d.device
+        replace(d.problem, cutoff=""): d.device
         for d in decisions(plans)
         if not d.is_forced and d.problem.structure == "general"
     }

@@ -37,7 +37,7 @@ class Problem:
     accuracy: Accuracy = "float32"
     in_place: bool = False
     """Whether `xla` would copy the matrix: to pick it out, to cut it out, or to make it complex."""
-    limited: Literal["", "outputs", "depth"] = ""
+    cutoff: Literal["", "outputs", "depth"] = ""
     """The dimension of which only a first part counts, whose length is known on the device."""
     structure: Structure = "general"
     """As `Structure` in C++. Any kernel may take a symmetric matrix for a general one."""

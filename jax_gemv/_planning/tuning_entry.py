@@ -61,5 +61,5 @@ class Entry:
 
     def choices_for(self, problem: Problem) -> list[Choice]:
         """XLA goes last if it would copy a matrix that it didn't have to when it was measured."""
-        copies = bool(problem.limited) or (problem.in_place and not self.problem.in_place)
+        copies = bool(problem.cutoff) or (problem.in_place and not self.problem.in_place)
         return sorted(self.choices, key=lambda choice: copies and choice.kernel == "xla")

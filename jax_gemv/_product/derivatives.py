@@ -25,8 +25,8 @@ from jax_gemv._product.form import (
     without,
 )
 from jax_gemv._product.primitive import product, product_p
-from jax_gemv._product.reference import clamp_index, reference, unfinished
-from jax_gemv._product.sharding import in_auto_mode
+from jax_gemv._product.sharding.explicit import in_auto_mode
+from jax_gemv._product.xla.reference import clamp_index, reference, unfinished
 from jax_gemv._util import jax_internals
 
 

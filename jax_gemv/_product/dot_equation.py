@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jax_gemv._product.fallback import NoKernel
 from jax_gemv._product.form import KERNEL_TYPES, Form, Operands, letters, sum_dtype, without
 from jax_gemv._product.precision import canonical_precision, is_algorithm
+from jax_gemv._product.xla.fallback import NoKernel
 
 MOST_VECTORS = 64
 """Derived: with more, arithmetic bounds a product, and XLA's matmul is made for that."""

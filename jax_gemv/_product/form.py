@@ -110,7 +110,7 @@ class Form:
     kernel: str | None = None
     conjugated: bool = False
     """Whether the product takes `conj(a)`."""
-    limited: str = ""
+    cutoff: str = ""
     """The letter of `a` along which only the first `rows` count."""
     symmetry: Symmetry | None = None
     """What the user promises of `a`. It may always be ignored."""

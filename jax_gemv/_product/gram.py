@@ -19,17 +19,17 @@ from jax.interpreters import ad, batching, mlir
 from jax_gemv._planning.heuristic import Candidate
 from jax_gemv._planning.kernels.cpu_sweeps import GRAM, general_seconds
 from jax_gemv._planning.selection import refused
-from jax_gemv._product import ffi
-from jax_gemv._product.complex_parts import as_real, conjugate_if, from_columns
-from jax_gemv._product.copies import watching
-from jax_gemv._product.fallback import NoKernel
-from jax_gemv._product.folding import fold
+from jax_gemv._product.explaining.copies import watching
+from jax_gemv._product.explaining.plan import Plan, noting, record
 from jax_gemv._product.form import GAINS, PAIR, PART, Form, Operands, align, letters, with_its_types
-from jax_gemv._product.layout import lay_out
-from jax_gemv._product.plan import Plan, noting, record
+from jax_gemv._product.lowering import ffi
+from jax_gemv._product.lowering.complex_parts import as_real, conjugate_if, from_columns
+from jax_gemv._product.lowering.folding import fold
+from jax_gemv._product.lowering.layout import lay_out
+from jax_gemv._product.lowering.target import target_device
 from jax_gemv._product.precision import Precision
 from jax_gemv._product.primitive import evaluate_compiled, product, varying_alike
-from jax_gemv._product.target import target_device
+from jax_gemv._product.xla.fallback import NoKernel
 from jax_gemv._runtime import settings
 from jax_gemv._runtime.devices import Cpu, Device
 from jax_gemv._util import jax_internals
@@ -180,7 +180,7 @@ def _fused(
     """`conj(a)` in place of `a` conjugates both `x` and the result."""
     vectors = conjugate_if(inner.conjugated, x)
     operands, real, _ = as_real(Operands(a, vectors), inner.replace(conjugated=False))
-    layout = lay_out(operands, real, apart="mk")
+    layout = lay_out(operands, real, unmerged="mk")
     problem = replace(layout.problem, structure="gram")
     if (why := GRAM.refusal(problem, device)) is not None:
         raise NoKernel(f"cpu_gram {why}")

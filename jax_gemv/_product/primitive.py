@@ -10,8 +10,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jax_gemv._product.form import EPILOGUE, GAINS, STACK, WEIGHTS, Form, Operands, letters
-from jax_gemv._product.lowering import lower
-from jax_gemv._product.sharding import result_sharding
+from jax_gemv._product.lowering.lower import lower
+from jax_gemv._product.sharding.explicit import result_sharding
 from jax_gemv._util import jax_internals
 
 product_p = Primitive("jax_gemv")

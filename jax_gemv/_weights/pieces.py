@@ -59,7 +59,7 @@ def _put(wholes: Any, parts: Any, start: jax.Array, along: int) -> Any:
 _as_type = jax.jit(lax.bitcast_convert_type, static_argnums=1, donate_argnums=0)
 
 
-def in_pieces(fn: Callable[[Any], Any], array: Any, axis: int) -> Any:
+def map_pieces(fn: Callable[[Any], Any], array: Any, axis: int) -> Any:
     """`fn(array)`, where `fn` turns each line along `axis`, -1 or -2, into a row of each leaf.
 
     So `fn` returns a pytree of `(..., M, n)` arrays, M being the matrix's other axis. Give it a

@@ -19,7 +19,7 @@ from jax_gemv._weights.checks import (
 )
 from jax_gemv._weights.codes import nan_where
 from jax_gemv._weights.formats import FORMATS, Format
-from jax_gemv._weights.pieces import in_pieces
+from jax_gemv._weights.pieces import map_pieces
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 from jax_gemv._weights.recipes import RECIPES, choose_leaves
 from jax_gemv._weights.rounding import FLOAT16
@@ -74,7 +74,7 @@ def quantize(
     choose = functools.partial(choose_leaves, format=kind, group_size=group_size, axis=axis)
     # What overflows f32, or is NaN, is named afterwards, which saves a pass over the weights.
     with np.errstate(over="ignore"):
-        leaves, peaks = in_pieces(choose, weights, axis)
+        leaves, peaks = map_pieces(choose, weights, axis)
     if isinstance(weights, jax.core.Tracer):
         leaves = leaves._replace(scales=_nan_where_unfit(leaves.scales, weights, peaks, kind))
     else:

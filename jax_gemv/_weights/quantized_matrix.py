@@ -31,7 +31,7 @@ from jax_gemv._weights.dequantization import dequantize_in_one_call
 from jax_gemv._weights.formats import BLOCK, FORMATS, Format
 from jax_gemv._weights.leaf_checks import check_leaves
 from jax_gemv._weights.padding import Padding
-from jax_gemv._weights.pieces import in_pieces
+from jax_gemv._weights.pieces import map_pieces
 
 _STATIC = {"static": True}
 
@@ -152,7 +152,7 @@ class QuantizedMatrix:
         scales, offsets, group_size = checked_scales(scales, offsets, shape, axis, kind, group_size)
         scales = nan_where_unfit(codes, scales, offsets, kind, axis)
         packer = functools.partial(_pack, format=kind, multiple=group_size or BLOCK, axis=axis)
-        packed = in_pieces(lambda piece: packer(jnp.asarray(piece)), codes, axis)
+        packed = map_pieces(lambda piece: packer(jnp.asarray(piece)), codes, axis)
         leaves = Leaves(packed, *_along_last((scales, offsets), axis))
         return cls._from_leaves(leaves, kind, group_size, shape[axis], axis)
 
@@ -168,9 +168,9 @@ class QuantizedMatrix:
             >>> jax_gemv.QuantizedMatrix.from_gguf(tensors[0])
             QuantizedMatrix(int4[8,64], group_size=32, axis=-1)
         """
-        from jax_gemv._weights.checkpoints import gguf_tensor  # It imports this class.
+        from jax_gemv._weights.checkpoints.gguf.tensor import matrix  # It imports this class.
 
-        return gguf_tensor.matrix(tensor)
+        return matrix(tensor)
 
     def to_codes(self) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         """The codes (in the format's dtype), scales and offsets, as `from_codes` takes them.

@@ -17,7 +17,7 @@ from jax_gemv import matvec, vecmat
 from jax_gemv._planning.heuristic import Candidate
 from jax_gemv._planning.kernels.base import XLA_DOT, Launch
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._product.plan import decisions
+from jax_gemv._product.explaining.plan import decisions
 
 BATCHES = [((), (4,)), ((4,), ()), ((4,), (4,)), ((2, 1), (3,)), ((1,), (2, 3)), ((2, 3), (2, 1))]
 BATCHES += [((3,), (2, 1)), ((1, 1), (1,)), ((2, 1, 3), (1, 4, 3))]

@@ -77,13 +77,13 @@ def test_any_count_and_spelling(data):
 
 @given(st.tuples(st.sampled_from([None, 0, 1, 2]), *[st.sampled_from([None, 0])] * 2))
 def test_vmap_over_any_operands(axes):
-    rng, (a_axis, x_axis, rows_axis) = np.random.default_rng(0), axes
+    rng, (a_axis, x_axis, cutoff) = np.random.default_rng(0), axes
     a, x, rows = normal(rng, (3, 500, 500)), normal(rng, (3, 500)), np.array([7, 0, 499])
     pairs = list(zip((a, x, rows), axes, strict=True))
     given_a, given_x, given_rows = (
         v[0] if at is None else np.moveaxis(v, 0, at) for v, at in pairs
     )
-    mapped = jax.vmap(both, (a_axis, x_axis, x_axis, rows_axis), axis_size=3)
+    mapped = jax.vmap(both, (a_axis, x_axis, x_axis, cutoff), axis_size=3)
     got = mapped(given_a, given_x, given_x, given_rows)
     a, x, rows = (v[[0] * 3] if at is None else v for v, at in pairs)
     assert_both(got, a, x, x, rows)

@@ -11,7 +11,7 @@ from processes import python
 import jax_gemv
 from jax_gemv._cli import main
 from jax_gemv._measure import timing
-from jax_gemv._product import ffi
+from jax_gemv._product.lowering import ffi
 from jax_gemv._runtime import native
 
 

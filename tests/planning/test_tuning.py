@@ -18,8 +18,8 @@ from jax_gemv import Tuning, accelerate, autotune, explain, gemv, matvec, quanti
 from jax_gemv._measure import autotuning, timing
 from jax_gemv._planning import heuristic
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._product import ffi
-from jax_gemv._product.plan import decisions
+from jax_gemv._product.explaining.plan import decisions
+from jax_gemv._product.lowering import ffi
 from jax_gemv._runtime import native
 
 ARGS = np.ones((512, 1024), bf16), np.ones(1024, f32)

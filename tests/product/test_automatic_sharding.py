@@ -21,7 +21,7 @@ from jax_gemv import accelerate, gemv, matvec, vecmat
 from jax_gemv._measure import autotuning
 from jax_gemv._planning import heuristic
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._product.plan import decisions
+from jax_gemv._product.explaining.plan import decisions
 
 MESH = Mesh(np.array(jax.devices("cpu")).reshape(2, 2), ("d", "e"))
 ALL = ("d", "e")

@@ -13,7 +13,7 @@ from jax_gemv._planning.heuristic import restore
 from jax_gemv._planning.kernels import base
 from jax_gemv._planning.kernels.base import XLA_DOT
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._product.plan import decisions
+from jax_gemv._product.explaining.plan import decisions
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from checkpoint_files import assert_same_bits
 from decode_scan import PROMPT
 from llama import Llama, stack
 from llama_checkpoint import MODEL, Config, arrange, find, load
-from llama_files import convert_to_gguf, quantize_gguf
 from llama_variants import Accelerated, Plain, Unrolled, timed
 from oracle import normal, wide
+from peers.llama_files import convert_to_gguf, quantize_gguf
 from processes import ROOT, python
 
 import jax_gemv

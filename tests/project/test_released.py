@@ -14,7 +14,7 @@ from oracle import bf16, f16, f32, normal
 from processes import ROOT
 
 from jax_gemv import QuantizedMatrix, Tuning, explain, matvec, quantize, vecmat
-from jax_gemv._product.plan import decisions
+from jax_gemv._product.explaining.plan import decisions
 from jax_gemv._runtime import native
 
 SAMPLES = ROOT / "tests/data/0.1.0"

@@ -14,7 +14,7 @@ from oracle import bf16, c64, f32, normal
 from processes import ROOT
 
 from jax_gemv import Tuning, accelerate, explain, load, matvec, quantize_model, vecmat
-from jax_gemv._product.plan import decisions
+from jax_gemv._product.explaining.plan import decisions
 from jax_gemv._runtime import native
 
 SAMPLES = ROOT / "tests/data/8dd7aa8"

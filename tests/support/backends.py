@@ -11,7 +11,7 @@ import pytest
 import jax_gemv
 from jax_gemv._planning import heuristic
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._product.plan import decisions
+from jax_gemv._product.explaining.plan import decisions
 from jax_gemv._runtime import native, settings
 
 

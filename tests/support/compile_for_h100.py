@@ -126,7 +126,7 @@ def in_place(sharding):
             return None
 
     found = {name: buffers(fn, sharding) for name, fn in in_place_programs.programs().items()}
-    with mock.patch("jax_gemv._product.lowering._apart", lambda arrays: arrays):
+    with mock.patch("jax_gemv._product.lowering.lower._unfused", lambda arrays: arrays):
         uncured = [name for name, fn in in_place_programs.programs(8).items() if is_faulty(fn)]
     return {"in place": found, "uncured": uncured, "planted overlap": buffers(updating_x, sharding)}
 

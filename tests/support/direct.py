@@ -121,11 +121,11 @@ class Product:
         """Gives each batch a limit, or all of them one. What lies beyond becomes NaN."""
         p, operands = self.problem, self.operands
         operands["rows"] = np.asarray(rows, np.int32).reshape(-1)
-        counts_rows = (p.limited == "depth") == p.transposed
+        counts_rows = (p.cutoff == "depth") == p.transposed
         length, others = (p.rows, 2) if counts_rows else (p.columns, 1)
         beyond = np.expand_dims(self._beyond(length), others)
         self.weights, self.sizes = (np.where(beyond, 0, w) for w in (self.weights, self.sizes))
-        if p.limited == "depth":
+        if p.cutoff == "depth":
             operands["x"] = _spoiled(operands["x"], self._beyond(p.depth)[:, None])
         if not p.format.quantized:
             operands["a"][_places(p)[np.broadcast_to(beyond, self.weights.shape)]] = np.nan
@@ -150,7 +150,7 @@ class Product:
         results += [jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)] * bool(scratch_bytes)
         # Any of a module's targets leads to its one handler, which goes by the attribute.
         target = native.target("cpu_dot" if kernel.startswith("cpu_") else "warp")
-        optional = {"limits_depth": p.limited == "depth"} if p.limited else {}
+        optional = {"limits_depth": p.cutoff == "depth"} if p.cutoff else {}
 
         @jax.jit
         def call(*operands):
@@ -177,7 +177,7 @@ class Product:
     def check(self, got):
         """Against float64, within the contract; one pass of TF32 rounds each operand to 11 bits."""
         x = oracle.wide(self.operands["x"])
-        if self.problem.limited == "depth":
+        if self.problem.cutoff == "depth":
             x = np.where(self._beyond(self.problem.depth)[:, None], 0, x)
         axes = (0, 1, 2) if self.problem.transposed else (0, 2, 1)
         exact, magnitude = x @ self.weights.transpose(axes), np.abs(x) @ self.sizes.transpose(axes)

@@ -11,7 +11,7 @@ from typing import Any
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_gemv._accelerate.deferred import deferred_p
+from jax_gemv._accelerate.rewriting.deferred_call import deferred_p
 from jax_gemv._util.jax_internals import opened, regions, scan_operands
 from jax_gemv._weights.dequantization import dequantized_structure
 

@@ -236,7 +236,7 @@ def runs_on_amx(p: Problem, cpu: Cpu) -> bool:
     """Whether XLA's dot does, reading the matrix as it lies."""
     is_bf16 = p.format.name == p.x_dtype == "bfloat16"
     is_interleaved = p.batch > 1 and p.matrix_stride < p.rows * p.row_stride
-    is_copied = p.in_place or p.limited or is_interleaved
+    is_copied = p.in_place or p.cutoff or is_interleaved
     return cpu.xla_has_amx and is_bf16 and p.vectors > 1 and not is_copied
 
 
@@ -246,7 +246,7 @@ def _is_unrolled_by_xla(p: Problem) -> bool:
 
 
 def _xla_launches(p: Problem, cpu: Cpu) -> Iterator[Launch]:
-    ours, copies = _our_seconds(p, cpu), p.in_place or p.limited or p.format.name != p.sum_dtype
+    ours, copies = _our_seconds(p, cpu), p.in_place or p.cutoff or p.format.name != p.sum_dtype
     forms = (XLA_DOT, XLA_SWAPPED_DOT) if p.vectors > 1 else (XLA_DOT,)
     times = [seconds(xla_terms(p, form is XLA_SWAPPED_DOT), cpu.isa) for form in forms]
     times[1:] = [time * SECOND_CHOICE for time in times[1:]]  # In doubt, `jnp`'s order stays.

@@ -130,7 +130,7 @@ def xla_terms(p: Problem, swapped: bool) -> Terms:
     work = {f"{name}: {key}": count for key, count in dot.items()}
 
     alone: Counts = {f"{name}: call": 1, f"{name}: matrix": p.batch - 1}
-    kinds = ["picked"] if p.in_place or p.limited else []
+    kinds = ["picked"] if p.in_place or p.cutoff else []
     if p.format.quantized:
         kinds.append("from a table" if p.format.table else "dequantized")
     elif p.format.name != p.sum_dtype:

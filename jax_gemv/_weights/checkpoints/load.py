@@ -5,17 +5,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from jax_gemv._weights.checkpoints import (
-    folder,
-    gguf_file,
-    gguf_header,
-    names,
-    safetensors_file,
-    saved,
-)
+from jax_gemv._weights.checkpoints import names, safetensors_file, saved
 from jax_gemv._weights.checkpoints.checkpoint import Checkpoint
 from jax_gemv._weights.checkpoints.contents import Contents
 from jax_gemv._weights.checkpoints.errors import first_bytes, within
+from jax_gemv._weights.checkpoints.gguf import reader as gguf
+from jax_gemv._weights.checkpoints.gguf.header import MAGIC
+from jax_gemv._weights.checkpoints.hugging_face import folder
 
 _QUIET_SECONDS = 1
 
@@ -58,8 +54,8 @@ def _open(path: Path) -> Contents:
     """A file is known by its first bytes, since a cache may have renamed it."""
     if path.is_dir():
         return folder.read(path)
-    if first_bytes(path).startswith(gguf_header.MAGIC):
-        return gguf_file.read(path)
+    if first_bytes(path).startswith(MAGIC):
+        return gguf.read(path)
     tensors, metadata = safetensors_file.read(path)
     if saved.KEY in metadata:
         return saved.read(tensors, metadata)

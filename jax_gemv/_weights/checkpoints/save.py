@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from jax_gemv._util import atomic
-from jax_gemv._weights.checkpoints import folder, names, safetensors_file, saved
+from jax_gemv._weights.checkpoints import names, safetensors_file, saved
 from jax_gemv._weights.checkpoints.checkpoint import Checkpoint
 from jax_gemv._weights.checkpoints.errors import within
+from jax_gemv._weights.checkpoints.hugging_face import folder
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:

@@ -19,7 +19,7 @@ MOST_WEIGHTS = 40_000
 
 def cuts_nan_codes(problem):
     """A limit along a row can cut a chunk of codes. The slow path then leaves out its NaNs."""
-    along_rows = problem.limited == "depth" and not problem.transposed
+    along_rows = problem.cutoff == "depth" and not problem.transposed
     return along_rows and problem.format.name == "float8_e4m3fn"
 
 
@@ -70,7 +70,7 @@ def every_family(kernel, gpu):
     return found
 
 
-def random_shape(family, rng, limited=""):
+def random_shape(family, rng, cutoff=""):
     """The family's launch on a problem of a few ragged tiles, with a random split."""
     tiling, large = family(1).tiling, family.args[0]
 
@@ -84,7 +84,7 @@ def random_shape(family, rng, limited=""):
     if rng.random() < 0.4:  # Aligned rows have a path of their own.
         outputs, depth = -(-outputs // 8) * 8, -(-depth // 8) * 8
     fields = {"transposed": large.transposed, "accuracy": large.accuracy, "batch": batch}
-    fields["limited"] = limited
+    fields["cutoff"] = cutoff
     fields["vectors"] = max(1, tiling.vectors + int(rng.choice([-1, 0, 0, 1])))
     if large.format.quantized:
         fields["group_size"] = int(rng.choice([32, 64, 96, 128, 256]))
@@ -97,15 +97,15 @@ def random_shape(family, rng, limited=""):
     return shape
 
 
-def run_all(cuda, kernel, families, rng, limited=""):
+def run_all(cuda, kernel, families, rng, cutoff=""):
     instances = set()
     for family in families:
-        shape = random_shape(family, rng, limited)
+        shape = random_shape(family, rng, cutoff)
         problem, launch = shape.tiling.problem, {**shape.params, "splits": shape.tiling.splits}
         print(kernel, launch, repr(problem))
         product = Product.random(problem, rng)
-        if limited:
-            product.limit(rng.integers(0, getattr(problem, limited), problem.batch, endpoint=True))
+        if cutoff:
+            product.limit(rng.integers(0, getattr(problem, cutoff), problem.batch, endpoint=True))
         if record := verified(cuda, product, kernel, launch, shape.tiling.scratch_bytes):
             instances |= set(record["instances"])
             if work := shape.work:
@@ -128,15 +128,15 @@ def test_every_instance_and_every_block_shape(cuda, kernel, rng):
     run_all(cuda, kernel, families, rng)
 
 
-@pytest.mark.parametrize("limited", ["outputs", "depth"])
+@pytest.mark.parametrize("cutoff", ["outputs", "depth"])
 @pytest.mark.parametrize("kernel", MODULES)
-def test_every_instance_leaves_out_what_is_beyond_a_limit(cuda, kernel, limited, rng):
+def test_every_instance_leaves_out_what_is_beyond_a_cutoff(cuda, kernel, cutoff, rng):
     found = every_family(kernel, native.default_device())
     families = [list(each.values())[rng.integers(len(each))] for each in found.values()]
-    run_all(cuda, kernel, families, rng, limited)
+    run_all(cuda, kernel, families, rng, cutoff)
 
 
-LIMITED = {
+WITH_CUTOFF = {
     "warp": ("warp", "float32", False, (8,)),
     "warp.T": ("warp", "float32", True, (1,)),
     "vectorized": ("vectorized", "bfloat16", False, (1, 8)),
@@ -153,25 +153,25 @@ LIMITED = {
 
 
 def with_rows(cuda, name, shape, rows, splits, rng, batch=1):
-    """The record of a product whose stored rows are limited."""
-    kernel, format, transposed, launch = LIMITED[name]
-    fields = {"transposed": transposed, "limited": "depth" if transposed else "outputs"}
+    """The record of a product whose stored rows have a cutoff."""
+    kernel, format, transposed, launch = WITH_CUTOFF[name]
+    fields = {"transposed": transposed, "cutoff": "depth" if transposed else "outputs"}
     problem = problem_of(format, *shape[:: -1 if transposed else 1], batch=batch, **fields)
     product = Product.random(problem, rng).limit(rows)
     return verified(cuda, product, kernel, (*launch, splits), 4 * splits * batch * problem.outputs)
 
 
-@pytest.mark.parametrize("name", LIMITED)
+@pytest.mark.parametrize("name", WITH_CUTOFF)
 def test_each_batch_has_its_own_limit_which_is_clamped(cuda, name, rng):
     with_rows(cuda, name, (8, 256), [-(2**31), 0, 1, 7, 8, 2**31 - 1], 1, rng, batch=6)
     with_rows(cuda, name, (8, 256), 3, 2, rng, batch=2)
 
 
-@pytest.mark.parametrize("name", LIMITED)
+@pytest.mark.parametrize("name", WITH_CUTOFF)
 def test_the_loads_follow_the_limit_and_the_splits_share_them(cuda, name, rng):
     if not cuda.emulated:
         pytest.skip("only the emulator counts loads")
-    is_split = LIMITED[name][2]
+    is_split = WITH_CUTOFF[name][2]
     whole, part = (
         with_rows(cuda, name, (256, 256), rows, 2 if is_split else 1, rng) for rows in (256, 64)
     )
@@ -181,13 +181,13 @@ def test_the_loads_follow_the_limit_and_the_splits_share_them(cuda, name, rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("limited", ["", "outputs", "depth"])
+@pytest.mark.parametrize("cutoff", ["", "outputs", "depth"])
 @pytest.mark.parametrize("seed", [1, 2])
 @pytest.mark.parametrize("kernel", MODULES)
-def test_every_instance_with_every_block_shape(cuda, kernel, seed, limited):
+def test_every_instance_with_every_block_shape(cuda, kernel, seed, cutoff):
     found = every_family(kernel, native.default_device())
     families = [family for by_block in found.values() for family in by_block.values()]
-    run_all(cuda, kernel, families, np.random.default_rng(seed), limited)
+    run_all(cuda, kernel, families, np.random.default_rng(seed), cutoff)
 
 
 @pytest.mark.parametrize("format", WHOLE_CODES)

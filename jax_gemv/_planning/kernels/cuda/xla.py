@@ -51,7 +51,7 @@ TABLE_INSTRUCTIONS = 12
 FUSED_WEIGHTS = 256
 # Derived: a limit that grows from no rows to all leaves half of them on average, and XLA reads them
 # all. Our own estimates are for all rows, so XLA's are scaled instead.
-LIMITED_FACTOR = 2
+CUTOFF_FACTOR = 2
 
 
 def _stream_seconds(size: float, gpu: Gpu) -> float:
@@ -61,7 +61,7 @@ def _stream_seconds(size: float, gpu: Gpu) -> float:
 def _dot(problem: Problem, gpu: Gpu) -> Launch:
     # A split of the contraction and its reduction; before them, a copy in the product's type.
     dtype = "float32" if problem.format.quantized else problem.x_dtype
-    copied = problem.in_place or problem.limited == "depth" or dtype != problem.format.name
+    copied = problem.in_place or problem.cutoff == "depth" or dtype != problem.format.name
     copy_bytes = problem.weights * FORMATS[dtype].bits // 8 if copied else 0
     pieces = ceil_div(copy_bytes, PIECE_BYTES)
     launches = 3 * pieces if copied else 2
@@ -115,7 +115,7 @@ def _multiply_sum(problem: Problem, gpu: Gpu) -> Launch:
 
 
 def launches(problem: Problem, gpu: Gpu) -> Iterator[Launch]:
-    factor = LIMITED_FACTOR if problem.limited else 1
+    factor = CUTOFF_FACTOR if problem.cutoff else 1
     for launch in (_dot(problem, gpu), _multiply_sum(problem, gpu)):
         yield replace(launch, seconds=factor * launch.seconds)
 

@@ -8,9 +8,10 @@ returns a function from a `Layer` to its matrix.
 import functools
 from typing import Any
 
-from jax_gemv._weights.checkpoints import leftovers, safetensors_file
+from jax_gemv._weights.checkpoints import safetensors_file
 from jax_gemv._weights.checkpoints.contents import Entry
 from jax_gemv._weights.checkpoints.errors import field, within
+from jax_gemv._weights.checkpoints.hugging_face import leftovers
 from jax_gemv._weights.checkpoints.methods import awq, compressed_tensors, fp8, gptq, mlx, mxfp4
 from jax_gemv._weights.checkpoints.methods.layer import Layer
 from jax_gemv._weights.checkpoints.safetensors_file import Tensors

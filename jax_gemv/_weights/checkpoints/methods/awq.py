@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_gemv._weights.checkpoints.bits import in_order
 from jax_gemv._weights.checkpoints.errors import field
-from jax_gemv._weights.checkpoints.leftovers import changes_layers
+from jax_gemv._weights.checkpoints.hugging_face.leftovers import changes_layers
 from jax_gemv._weights.checkpoints.methods import gptq
 from jax_gemv._weights.checkpoints.methods.grouped import Grouped, columns_in_groups
 from jax_gemv._weights.checkpoints.methods.layer import FLOATS, Layer, count

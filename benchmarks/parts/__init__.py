@@ -1,0 +1,1 @@
+"""The parts of benchmarks/cpu.py. Each module has its cases, its timings and its table."""

@@ -1,0 +1,186 @@
+"""The benchmark's part for examples/llama.py against llama.cpp, from the same GGUF file."""
+
+import ctypes
+import functools
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import peers
+from cpu_report import PLAIN, Goal, Result, Results, markdown, shown
+from peers.llama_files import convert_to_gguf, quantize_gguf
+
+import jax_gemv
+from jax_gemv._measure.cases import LIMIT, OURS
+from jax_gemv._measure.timing import Timing, race
+
+ROOT = Path(__file__).parents[2]
+sys.path.append(str(ROOT / "examples"))
+import llama_checkpoint  # noqa: E402
+from llama import CALL_TOKENS, Llama, prefix_for, stack  # noqa: E402
+from llama_variants import MultiplyAndSum  # noqa: E402
+
+FILES = ROOT / "build/models"
+PROMPT_TOKENS = 512
+TOKENS = 4 * CALL_TOKENS
+SLOTS = 2048
+MANY_SLOTS = 8192
+ROUNDS = 15
+PROMPT_ROUNDS = 5
+PEER = "llama.cpp"
+CASES = [f"{size} {mix}" for size in ("135M", "360M") for mix in ("BF16", "Q8_0", "Q4_0", "Q4_K_M")]
+HEADLINE = CASES[0]
+"""Plain JAX runs on this one alone, since it is several times slower on quantized weights."""
+TEXT = "The days of the week are Monday, Tuesday, Wednesday, Thursday, Friday and so on. "
+"""Repeated, it leaves no doubt about the next token, however an engine rounds."""
+
+Steps = tuple[Callable[[], int], Callable[[], list[int]]]
+"""One function reads the prompt and gives the next token; the other, the tokens after that."""
+
+
+def _file(size: str, mix: str) -> Path:
+    path = FILES / f"SmolLM2-{size}-{mix}.gguf"
+    if path.exists():
+        return path
+    FILES.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_suffix(".part")
+    if mix == "BF16":
+        convert_to_gguf(llama_checkpoint.find(f"HuggingFaceTB/SmolLM2-{size}-Instruct"), unfinished)
+    else:
+        quantize_gguf(_file(size, "BF16"), unfinished, mix)
+    return unfinished.rename(path)
+
+
+def _in_jax(model: Llama, weights: Any, prompt: list[int], slots: int) -> Steps:
+    cache, first = model.empty_cache(1, slots), np.zeros(1, np.int32)
+
+    def read() -> int:
+        nonlocal cache, first
+        first, cache = model.prefill(weights, cache, [prompt])
+        return int(first[0])
+
+    def write() -> list[int]:
+        nonlocal cache
+        tokens, token = [], first
+        for start in range(len(prompt), len(prompt) + TOKENS, CALL_TOKENS):
+            starts, prefix = np.array([start], np.int32), prefix_for(start + CALL_TOKENS)
+            found, cache = model.write(weights, cache, token, starts, CALL_TOKENS, prefix)
+            token = np.asarray(found)[:, -1]
+            tokens += np.asarray(found)[0].tolist()
+        return tokens
+
+    return read, write
+
+
+def _in_llama_cpp(path: Path, prompt: list[int], flash_attention: bool) -> Steps:
+    import llama_cpp as lc
+
+    model = lc.llama_model_load_from_file(bytes(path), lc.llama_model_default_params())
+    options = lc.llama_context_default_params()
+    options.n_threads = options.n_threads_batch = peers.THREADS
+    options.n_ctx, options.flash_attn_type = SLOTS, int(flash_attention)
+    context = lc.llama_init_from_model(model, options)
+    vocabulary, first = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(model)), 0
+
+    def step(tokens: list[int], start: int) -> int:
+        lc.llama_memory_seq_rm(lc.llama_get_memory(context), 0, start, -1)
+        array = (lc.llama_token * len(tokens))(*tokens)
+        if lc.llama_decode(context, lc.llama_batch_get_one(array, len(tokens))):
+            raise RuntimeError("llama_decode failed")
+        logits = lc.llama_get_logits_ith(context, -1)
+        return int(np.ctypeslib.as_array(logits, (vocabulary,)).argmax())
+
+    def read() -> int:
+        nonlocal first
+        first = step(prompt, 0)
+        return first
+
+    def write() -> list[int]:
+        tokens = [first]
+        for position in range(len(prompt), len(prompt) + TOKENS):
+            tokens.append(step(tokens[-1:], position))
+        return tokens[1:]
+
+    weakref.finalize(step, lambda: (lc.llama_free(context), lc.llama_model_free(model)))
+    return read, write
+
+
+def _seconds(step: Callable[[], Any]) -> float:
+    time.sleep(peers.pause([]))
+    started = time.perf_counter()
+    step()
+    return time.perf_counter() - started
+
+
+@functools.cache
+def _silence() -> None:
+    import llama_cpp as lc
+    from peers import ggml
+
+    lc.llama_log_set(ctypes.cast(ggml.SILENT, lc.llama_log_callback), None)
+
+
+def generation(case: str) -> Result:
+    _silence()
+    path = _file(*case.split())
+    checkpoint = jax_gemv.load(path)
+    tokenizer = llama_checkpoint.load_tokenizer(path, checkpoint.metadata)
+    prompt = tokenizer.encode(TEXT * PROMPT_TOKENS).ids[:PROMPT_TOKENS]
+    config, weights = llama_checkpoint.arrange(checkpoint)
+    ours = functools.partial(_in_jax, Llama(config), stack(weights), prompt)
+    engines = {OURS: ours(SLOTS), f"{MANY_SLOTS} slots": ours(MANY_SLOTS)}
+    for name, is_on in (("with", True), ("without", False)):
+        engines[f"{PEER} {name} flash attention"] = _in_llama_cpp(path, prompt, is_on)
+    if case == HEADLINE:
+        engines[PLAIN] = _in_jax(MultiplyAndSum(config), weights, prompt, SLOTS)
+    # llama.cpp rounds the activations, so its tokens may part from ours later on.
+    starts = {name: (read(), write()[0]) for name, (read, write) in engines.items()}
+    if len(set(starts.values())) > 1:
+        raise ArithmeticError(f"The engines disagree on the first tokens of {case}: {starts}")
+
+    nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
+    samples: dict[str, list[float]] = {LIMIT: []}
+    for finished in range(ROUNDS):
+        samples[LIMIT].append(race({LIMIT: peers.limit()}, 1)[LIMIT].seconds * nbytes)
+        for name, (read, _) in engines.items():
+            if name.startswith((OURS, PEER)) and finished < PROMPT_ROUNDS:
+                samples.setdefault(f"prompt, {name}", []).append(_seconds(read) / len(prompt))
+        for name, (_, write) in engines.items():
+            samples.setdefault(name, []).append(_seconds(write) / TOKENS)
+    timings = {name: Timing(tuple(found)) for name, found in samples.items()}
+    slowdown = timings[OURS].speedup_over(timings[f"{MANY_SLOTS} slots"])
+    reading = timings[f"prompt, {OURS}"].speedup_over(peers.fastest(timings, f"prompt, {PEER}"))
+    goals = [
+        Goal("decoding against llama.cpp", peers.lead_over(timings, PEER), 1.3),
+        Goal("prompt against llama.cpp", reading, 1),
+        Goal(f"time with {MANY_SLOTS} slots", slowdown, 1.15, at_most=True),
+    ]
+    return Result({name: timing.seconds for name, timing in timings.items()}, goals)
+
+
+def table(results: Results) -> str:
+    def rates(result: Result, *names: str) -> list[str]:
+        return [shown(1 / result.best(name), ".0f") for name in names]
+
+    rows = [
+        [
+            case,
+            *rates(result, f"prompt, {OURS}", f"prompt, {PEER}"),
+            shown(result.figure("prompt"), ".2f", "×"),
+            *rates(result, LIMIT, OURS, PEER),
+            shown(result.figure("decoding"), ".2f", "×"),
+            shown(result.figure("slots"), ".2f", "×"),
+        ]
+        for case, result in results["generation"].items()
+    ]
+    header = ["SmolLM2", "Prompt: ours", PEER, "Ratio", "Decoding: limit", "Ours", PEER, "Ratio"]
+    return markdown([*header, f"Time with {MANY_SLOTS} slots"], rows)
+
+
+PARTS = {"generation": (generation, CASES if "ggml" in peers.INSTALLED else [])}
+TABLES = {"generation": table}

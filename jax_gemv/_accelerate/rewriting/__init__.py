@@ -1,0 +1,1 @@
+"""Walks through a jaxpr, and makes its products read their matrices in place."""

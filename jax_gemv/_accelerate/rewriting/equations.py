@@ -1,0 +1,242 @@
+"""What takes the place of each equation: products and lookups read their matrix's source."""
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jax_gemv._accelerate.rewriting import control_flow, gram_pairs, when_to_defer
+from jax_gemv._accelerate.rewriting.body import Body, Stage
+from jax_gemv._accelerate.rewriting.deferred_call import deferred_p
+from jax_gemv._accelerate.rewriting.mixed_scaling import Joined
+from jax_gemv._accelerate.rewriting.rewriter import OnUse, Rewriter
+from jax_gemv._accelerate.rewriting.scope import Scope
+from jax_gemv._accelerate.views import lookups, products, steps
+from jax_gemv._accelerate.views.lookups import Lookup
+from jax_gemv._accelerate.views.view import View, Views
+from jax_gemv._product.dot_equation import form_of, is_small_side, vectors_dtype
+from jax_gemv._product.explaining.left_alone import left_alone_p, left_alone_plan
+from jax_gemv._product.form import WEIGHTS, Form, Operands
+from jax_gemv._product.gram import GramForm, gram_p, two_products
+from jax_gemv._product.primitive import product_p
+from jax_gemv._product.sharding.explicit import explicit_axes
+from jax_gemv._product.xla.fallback import NoKernel
+from jax_gemv._product.xla.safe_dot import needs_care, safe_dot
+from jax_gemv._util.jax_internals import opened, with_body
+from jax_gemv._weights.dequantization import dequantized_structure
+
+_LOOKUPS = (lax.gather_p, lax.dynamic_slice_p, lax.slice_p)
+_UPDATES = (lax.dynamic_update_slice_p, lax.scatter_p, lax.scatter_add_p)
+
+
+def new_rewriter(stage: Stage = Stage.TRACED, on_use: OnUse | None = None) -> Rewriter:
+    return Rewriter(_rewrite, stage, on_use)
+
+
+def _rewrite(rewriter: Rewriter, original: Any, views: Views, extras: list[Var]) -> Body:
+    jaxpr = opened(original)
+    inputs = [*extras, *jaxpr.invars]
+    known = {var: argument(var) for var in jaxpr.constvars}
+    known |= dict(zip(jaxpr.invars, views.attach(inputs), strict=False))
+    scope = Scope(rewriter, {var: view for var, view in known.items() if view is not None})
+    # XLA would copy a whole stack that is updated in place while a product has yet to read it.
+    updated = {id(eqn.invars[0]) for eqn in jaxpr.eqns if eqn.primitive in _UPDATES}
+    joined = Joined(jaxpr.eqns, jaxpr.outvars)
+    for eqn in joined.eqns:
+        view = steps.follow(eqn, scope.view_of)
+        if view is not None and not (view.picks and id(view.source) in updated):
+            scope.views[eqn.outvars[0]] = view
+        _add(eqn, scope)
+    eqns, used = scope.needed(jaxpr.outvars)
+    if (fused := gram_pairs.fuse(eqns, jaxpr.outvars, scope)) is not None:
+        eqns = scope.eqns = fused
+    changed, is_same = scope.eqns != joined.eqns, not extras and eqns == joined.eqns
+    eqns = joined.apart(eqns)
+    rewritten = original if is_same else with_body(original, eqns=eqns, invars=inputs)
+    outputs = [scope.views.get(var) if isinstance(var, Var) else None for var in jaxpr.outvars]
+    return Body(rewritten, changed, [var in used for var in inputs], outputs)
+
+
+def _add(eqn: JaxprEqn, scope: Scope) -> None:
+    """Adds `eqn`, or what takes its place, to `scope`."""
+    if eqn.primitive is lax.dot_general_p:
+        _dot(eqn, scope)
+    elif eqn.primitive is product_p:
+        _product(eqn, scope)
+    elif eqn.primitive is gram_p:
+        _gram(eqn, scope)
+    elif eqn.primitive is deferred_p:  # From an `accelerate` inside this one.
+        _add(eqn.params["call"].equation(eqn), scope)
+    elif eqn.primitive in _LOOKUPS:
+        _lookup(eqn, scope)
+    elif (structure := dequantized_structure(eqn)) is not None:
+        if steps.can_be_viewed(eqn.outvars[0]):
+            scope.views[eqn.outvars[0]] = steps.dequantized(eqn, structure, scope.view_of)
+        scope.eqns.append(eqn)
+    elif not when_to_defer.defer_own_rules(eqn, scope):
+        control_flow.cross(eqn, scope)
+
+
+def _report(scope: Scope, view: View | None, eqn: JaxprEqn, operand: int) -> None:
+    if scope.rewriter.on_use is not None and view is not None and view.label is not None:
+        scope.rewriter.on_use(view, eqn, operand)
+
+
+def _form_of(scope: Scope, eqn: JaxprEqn, *sides: int | None) -> tuple[int, Form]:
+    key = sides, *eqn.params.values(), *map(_aval, (*eqn.invars, *eqn.outvars))
+    if key not in scope.rewriter.forms:
+        scope.rewriter.forms[key] = form_of(eqn, *sides)
+    return scope.rewriter.forms[key]
+
+
+def _dot(eqn: JaxprEqn, scope: Scope) -> None:
+    views = [scope.view_of(atom) for atom in eqn.invars]
+    for side, view in enumerate(views):
+        _report(scope, view, eqn, side)
+    # A quantized operand is the matrix at any size, since the alternative is to write it out.
+    quantized = [side for side, view in enumerate(views) if view and view.is_quantized]
+    quantized.sort(key=lambda side: -_aval(eqn.invars[side]).size)
+    narrow = [side for side, view in enumerate(views) if view and _is_narrow_weight(view)]
+    narrow.sort(key=lambda side: -_aval(eqn.invars[side]).size)
+    for choice in [*quantized, None]:
+        try:
+            matrix, form = _form_of(scope, eqn, choice, *narrow[:1])
+        except NoKernel as why:
+            if choice is None:
+                _leave_alone(eqn, scope, str(why))
+            continue
+        others, view = Operands(a=None, x=eqn.invars[1 - matrix]), views[matrix]
+        if view and (dtype := vectors_dtype(eqn, matrix)) != _aval(others.x).dtype:
+            view = view.replace(dtype=dtype)
+        if _read(eqn, scope, view, form, others):
+            return
+        if choice is None:
+            _as_written(eqn, scope, form, matrix)
+
+
+def _product(eqn: JaxprEqn, scope: Scope) -> None:
+    """One that was written with this library's own functions."""
+    form = eqn.params["form"]
+    operands = form.axes.fill(eqn.invars)
+    if form.format is None:
+        view = scope.view_of(operands.a)
+        _report(scope, view, eqn, 0)
+        if view is not None and not form.covers(form.axes.fill(map(_aval, eqn.invars))):
+            view = view if products.is_transpose(view) and not view.is_quantized else None
+        if view is not None and form.kernel and not view.is_bare_pick:
+            view = None  # A forced kernel needs the layout and the type that were written.
+        if _read(eqn, scope, view, form, operands._replace(a=None)):
+            return
+    elif operands.index is None:
+        view = steps.picked_together(list(operands.group(WEIGHTS).values()), scope.view_of)
+        if view is not None:
+            scope.emit(eqn, products.read_leaves, form, view, operands.without(WEIGHTS))
+            return
+    scope.eqns.append(eqn)
+
+
+def _gram(eqn: JaxprEqn, scope: Scope) -> None:
+    """On a view it is taken apart, and `gram_pairs.fuse` joins its products again where it can."""
+    form, view = eqn.params["form"], scope.view_of(eqn.invars[0])
+    if view is None or form.kernel or (view.source is eqn.invars[0] and view.label is None):
+        scope.eqns.append(eqn)
+        return
+    for step in scope.traced(eqn, _two_products, form, *eqn.invars):
+        if (view := steps.follow(step, scope.view_of)) is not None:
+            scope.views[step.outvars[0]] = view
+        _add(step, scope)
+
+
+def _read(eqn: JaxprEqn, scope: Scope, view: View | None, form: Form, others: Operands) -> bool:
+    """Whether the product now reads a source other than its operand."""
+    if view is None or any(view.source is atom for atom in eqn.invars if atom is not others.x):
+        return False
+    if not products.can_read(view, form, _is_sharded(eqn)):
+        return False
+    if view.picks and not view.is_quantized and scope.rewriter.stage is Stage.TRACED:
+        # The gradient of a pick is as large as the stack, so it has to go by the real array.
+        when_to_defer.defer(eqn, scope)
+    else:
+        scope.emit(eqn, products.read, products.with_kept_promise(form, view), view, others)
+    return True
+
+
+def _lookup(eqn: JaxprEqn, scope: Scope) -> None:
+    view = scope.view_of(eqn.invars[0])
+    lookup = Lookup.of(eqn) if view and steps.can_be_viewed(eqn.outvars[0]) else None
+    if view is None or lookup is None:
+        scope.eqns.append(eqn)
+        return
+    if eqn.outvars[0] not in scope.views:
+        _report(scope, view, eqn, 0)
+    # XLA fuses a static slice with what makes a dense array, and only weights are worth it.
+    is_weight = view.is_argument and view.source is not eqn.invars[0]
+    is_dense_table = is_weight and eqn.primitive is not lax.slice_p and len(view.axes) > 1
+    is_worth_it = view.is_quantized or (is_dense_table and eqn.outvars[0] not in scope.views)
+    is_possible = lookups.can_look_up(view, lookup.axis) and not _is_sharded(eqn)
+    if not is_worth_it or not is_possible:
+        scope.eqns.append(eqn)
+    elif eqn.primitive is lax.gather_p:
+        static = lookup.axis, tuple(eqn.params.items())
+        scope.emit(eqn, lookups.read_gather, static, view, lookup.start)
+    else:
+        scope.emit(eqn, lookups.read_slice, (lookup.axis, lookup.length), view, lookup.start)
+
+
+def argument(value: Any, **fields: Any) -> View | None:
+    """The view of one of the program's arguments: a variable, or an array."""
+    aval: Any = value.aval if isinstance(value, Var) else jax.typeof(value)
+    if not steps.can_be_viewed(Var(aval)):
+        return None
+    # A model's input must look like the vectors between its layers, or the first is a case apart.
+    longest = max(aval.shape)
+    is_vectors = is_small_side(aval.size // longest, longest)
+    return View.of(value, aval, is_argument=not is_vectors, **fields)
+
+
+def _aval(atom: Any) -> Any:
+    return atom.aval
+
+
+def _is_narrow_weight(view: View) -> bool:
+    """Whether XLA on a CPU would write it out in f32 for a product with many vectors."""
+    return view.is_argument and not view.is_quantized and _aval(view.source).dtype.itemsize == 2
+
+
+def _is_sharded(eqn: JaxprEqn) -> bool:
+    return any(explicit_axes(_aval(atom).sharding.mesh) for atom in (*eqn.invars, *eqn.outvars))
+
+
+def _two_products(form: GramForm, *operands: jax.Array) -> jax.Array:
+    return two_products(*operands, form=form)
+
+
+def _as_written(eqn: JaxprEqn, scope: Scope, form: Form, matrix: int) -> None:
+    """Adds the product of a `dot_general`'s own operands."""
+    a, x, dtype = eqn.invars[matrix], eqn.invars[1 - matrix], vectors_dtype(eqn, matrix)
+    if _aval(x).dtype != dtype:
+        narrow, x = x, Var(_aval(x).update(dtype=dtype, weak_type=False))
+        scope.emit(eqn.replace(outvars=[x]), _widened, dtype, narrow)
+    scope.eqns.append(eqn.replace(primitive=product_p, invars=[a, x], params={"form": form}))
+
+
+def _widened(dtype: Any, x: jax.Array) -> jax.Array:
+    return x.astype(dtype)
+
+
+def _leave_alone(eqn: JaxprEqn, scope: Scope, why: str) -> None:
+    plan = left_alone_plan(eqn, why)
+    dot = eqn if plan is None else eqn.replace(outvars=[Var(eqn.outvars[0].aval)])
+    lhs, rhs = map(_aval, eqn.invars)
+    if needs_care(lhs, rhs, eqn.params["precision"]):
+        scope.emit(dot, _safe_dot, tuple(eqn.params.items()), *eqn.invars)
+    else:
+        scope.eqns.append(dot)
+    if plan is not None:
+        note = eqn.replace(primitive=left_alone_p, invars=[*dot.outvars], params={"plan": plan})
+        scope.eqns.append(note)
+
+
+def _safe_dot(params: Any, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    return safe_dot(lhs, rhs, **dict(params))

@@ -1,0 +1,1 @@
+"""What `explain` reports: each product's plan, its source line and its copies."""

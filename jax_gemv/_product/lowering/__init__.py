@@ -1,0 +1,1 @@
+"""Turns the primitive into a kernel's call, once the device and the shapes are known."""

@@ -1,0 +1,1 @@
+"""Products that are split over several devices."""

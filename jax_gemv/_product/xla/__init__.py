@@ -1,0 +1,1 @@
+"""Products in plain JAX, for XLA to compute."""
