@@ -240,15 +240,15 @@ void DecodePlanes(Operands& operands, Problem& p) {
   p.subscales = take("subscales", p.subscale_bytes(p.row_stride));
 }
 
-void DecodeLimits(Operands& operands, const ffi::Dictionary& attributes, Problem& p) {
+void DecodeCutoffs(Operands& operands, const ffi::Dictionary& attributes, Problem& p) {
   const AnyBuffer rows = operands.Take("rows");
   Require(rows.element_type() == DataType::S32 && (Count(rows) == 1 || Count(rows) == p.batch),
           "rows must be 1 or ", p.batch, " elements of s32");
   Require(!operands.Has("alpha") && p.structure == Structure::kGeneral,
           "rows can't come with alpha or a structure");
-  p.limits = rows.typed_data<int32_t>();
-  p.limit_stride = Count(rows) == 1 ? 0 : 1;
-  p.limits_depth = Attribute<bool>(attributes, "limits_depth");
+  p.cutoffs = rows.typed_data<int32_t>();
+  p.cutoff_stride = Count(rows) == 1 ? 0 : 1;
+  p.cuts_depth = Attribute<bool>(attributes, "cuts_depth");
 }
 
 // The result has the length of x, so an attribute tells how many rows there are.
@@ -337,7 +337,7 @@ Call Decode(ffi::RemainingArgs all, ffi::RemainingRets results, ffi::Dictionary 
   } else {
     Require(p.stack == p.batch, "a batch of ", p.batch, " needs as many matrices, not ", p.stack);
   }
-  if (operands.Has("rows")) DecodeLimits(operands, attributes, p);
+  if (operands.Has("rows")) DecodeCutoffs(operands, attributes, p);
   if (operands.Has("alpha")) DecodeEpilogue(operands, p);
   Require(operands.AllTaken(), "the call has too many operands");
   return call;

@@ -13,7 +13,7 @@
 
 namespace jax_gemv {
 
-// What only the CPU's sweeping kernels take. The rows are the outputs, and there is no limit.
+// What only the CPU's sweeping kernels take. The rows are the outputs, and there is no cutoff.
 enum class Structure : uint8_t {
   kGeneral,
   // The matrix equals its transpose, or its conjugate transpose. If `depth` is twice `outputs`, its
@@ -48,11 +48,11 @@ struct Problem {
   const int32_t* index;  // [batch], with any values; null means that batch b takes matrix b.
 
   // Null, or for each batch how many outputs count, with any values: the others are 0. With
-  // `limits_depth`, how many terms of the sum count. Nothing beyond may change the result, even if
-  // it is NaN. It is read at `b · limit_stride`, and never comes with `alpha`.
-  const int32_t* limits;
-  int64_t limit_stride;
-  bool limits_depth;
+  // `cuts_depth`, how many terms of the sum count. Nothing beyond may change the result, even if
+  // it is NaN. It is read at `b · cutoff_stride`, and never comes with `alpha`.
+  const int32_t* cutoffs;
+  int64_t cutoff_stride;
+  bool cuts_depth;
 
   Structure structure;
   const void* diagonal;     // In `sum_type`; null means 1.
@@ -107,11 +107,11 @@ struct Problem {
     return wrapped < 0 ? 0 : wrapped < stack ? wrapped : stack - 1;
   }
 
-  // The limit of batch b, clamped to the axis that it counts.
-  JAX_GEMV_SHARED int64_t limit(int64_t b) const {
-    const int64_t size = limits_depth ? depth : outputs;
-    if (limits == nullptr) return size;
-    const int64_t given = limits[b * limit_stride];
+  // The cutoff of batch b, clamped to the axis that it counts.
+  JAX_GEMV_SHARED int64_t cutoff(int64_t b) const {
+    const int64_t size = cuts_depth ? depth : outputs;
+    if (cutoffs == nullptr) return size;
+    const int64_t given = cutoffs[b * cutoff_stride];
     return given < 0 ? 0 : given < size ? given : size;
   }
 };

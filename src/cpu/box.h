@@ -41,9 +41,9 @@ struct Range {
 
   int64_t end() const { return first + size; }
 
-  // At most `limit` elements, from `offset` on.
-  Range Part(int64_t offset, int64_t limit) const {
-    return {first + offset, size - offset < limit ? size - offset : limit};
+  // At most `most` elements, from `offset` on.
+  Range Part(int64_t offset, int64_t most) const {
+    return {first + offset, size - offset < most ? size - offset : most};
   }
 
   bool operator==(const Range&) const = default;

@@ -44,17 +44,17 @@ class Grid {
         depth_(p.depth, depth),
         outputs_(p.outputs, outputs) {}
 
-  // Covers only what lies within the longest limit, which is at least 1. The boxes are cut anew,
+  // Covers only what lies within the longest cutoff, which is at least 1. The boxes are cut anew,
   // so that threads get equal shares. Along the depth that changes the bits, so there it must not
-  // follow the threads, or the limit of another batch.
+  // follow the threads, or the cutoff of another batch.
   void Shorten(const Problem& p, int64_t longest, int64_t threads) {
-    Axis& axis = p.limits_depth ? depth_ : outputs_;
+    Axis& axis = p.cuts_depth ? depth_ : outputs_;
     const int64_t needed = CeilDiv(longest, axis.step);
     const auto power_of_two = static_cast<int64_t>(std::bit_ceil(uint64_t(needed)));
-    const int64_t even = p.limits_depth ? std::max<int64_t>(power_of_two, 2)
+    const int64_t even = p.cuts_depth ? std::max<int64_t>(power_of_two, 2)
                                         : RoundUp(needed, std::min(threads, axis.count));
     const int64_t step = RoundUp(CeilDiv(longest, std::min(even, axis.count)), kBlock);
-    const bool keeps_step = p.limits_depth && p.limit_stride != 0;
+    const bool keeps_step = p.cuts_depth && p.cutoff_stride != 0;
     axis = Axis(longest, keeps_step ? axis.step : std::min(step, axis.step));
   }
 
@@ -76,8 +76,8 @@ class Grid {
 
  private:
   struct Axis {
-    Axis(int64_t size, int64_t limit)
-        : size(size), step(std::min(size, limit)), count(CeilDiv(size, step)) {}
+    Axis(int64_t size, int64_t most)
+        : size(size), step(std::min(size, most)), count(CeilDiv(size, step)) {}
 
     // Removes this axis's digit from a box's number.
     Range Take(int64_t& number) const {
@@ -142,30 +142,30 @@ Grid CheckedGrid(const Call& call, Capacity most) {
   return {call.problem, vectors, std::min(outputs, rows), depth, how};
 }
 
-// Writes the zeros that the limits call for, and returns the longest limit.
-int64_t ClearBeyondLimits(const Problem& p) {
+// Writes the zeros that the cutoffs call for, and returns the longest cutoff.
+int64_t ClearBeyondCutoffs(const Problem& p) {
   const int64_t size = Bytes(p.out_type);
   int64_t longest = 0;
   for (int64_t b = 0; b < p.batch; ++b) {
-    const int64_t limit = p.limit(b);
-    const int64_t kept = p.limits_depth && limit > 0 ? p.outputs : limit;
+    const int64_t cutoff = p.cutoff(b);
+    const int64_t kept = p.cuts_depth && cutoff > 0 ? p.outputs : cutoff;
     for (int64_t vector = b * p.vectors; vector < (b + 1) * p.vectors; ++vector) {
       std::memset(static_cast<std::byte*>(p.out) + (vector * p.outputs + kept) * size, 0,
                   (p.outputs - kept) * size);
     }
-    longest = std::max(longest, limit);
+    longest = std::max(longest, cutoff);
   }
   return longest;
 }
 
 // One product on its way through the threads.
 struct Run {
-  // Its part within the limit, which may be empty.
+  // Its part within the cutoff, which may be empty.
   Box At(int64_t number, void* sums) const {
     Box box = grid.At(number, sums);
-    if (problem.limits == nullptr) return box;
-    Range& range = problem.limits_depth ? box.depth : box.outputs;
-    range.size = std::clamp<int64_t>(problem.limit(box.batch) - range.first, 0, range.size);
+    if (problem.cutoffs == nullptr) return box;
+    Range& range = problem.cuts_depth ? box.depth : box.outputs;
+    range.size = std::clamp<int64_t>(problem.cutoff(box.batch) - range.first, 0, range.size);
     return box;
   }
 
@@ -176,14 +176,14 @@ struct Run {
       return;
     }
     // Batches may share x, and yet prepare different lengths of it.
-    if (problem.limits_depth) workspace.prepared = -1;
+    if (problem.cuts_depth) workspace.prepared = -1;
     sum(problem, box, workspace);
   }
 
   // The box is that of the first slice.
   void Finish(Box box, int64_t slices, int64_t slice_bytes, Workspace& workspace) const {
     if (box.method != DotMethod::kFloat && IsQuantized(problem.packing)) {
-      box.depth = {0, problem.limits_depth ? problem.limit(box.batch) : problem.depth};
+      box.depth = {0, problem.cuts_depth ? problem.cutoff(box.batch) : problem.depth};
       routines.review(problem, box, std::exchange(slices, 1), slice_bytes, workspace);
     }
     routines.finish(problem, box, slices, slice_bytes);
@@ -232,8 +232,8 @@ struct Run {
 
 void RunBoxes(const Call& call, Grid grid, const Routines& routines, SumBox sum, const Pool& pool) {
   const int64_t threads = call.launch["threads"];
-  if (call.problem.limits != nullptr) {
-    const int64_t longest = ClearBeyondLimits(call.problem);
+  if (call.problem.cutoffs != nullptr) {
+    const int64_t longest = ClearBeyondCutoffs(call.problem);
     if (longest == 0) return;
     grid.Shorten(call.problem, longest, threads);
   }

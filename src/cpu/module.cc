@@ -27,7 +27,7 @@ ffi::Error After(ffi::RemainingArgs /*operands*/, ffi::RemainingRets /*results*/
   return ffi::Error::Success();
 }
 
-// For timing: memory's limit. `after` is not read; it only puts the calls in sequence.
+// For timing: the streaming read. `after` is not read; it only puts the calls in sequence.
 ffi::Error Read(ffi::ThreadPool pool, ffi::Buffer<ffi::U32> words, ffi::AnyBuffer /*after*/,
                 ffi::ResultBufferR0<ffi::U32> sum) {
   *sum->typed_data() = StreamingRead({words.typed_data(), words.element_count()},

@@ -40,7 +40,7 @@ Runner RunProduct;
 // How often each of `kKernels` has run.
 std::array<int64_t, kKernels.size()> LaunchCounts();
 
-// The wrapping sum of the words. Its speed is the limit that products are measured against.
+// The wrapping sum of the words. Products are measured against its speed.
 uint32_t StreamingRead(std::span<const uint32_t> words, const Routines& routines, const Pool& pool);
 
 }  // namespace jax_gemv::cpu

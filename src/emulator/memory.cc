@@ -42,7 +42,7 @@ Call MapToDevice(Call call) {
   map("y", p.y, results * Bytes(p.y_type));
   map("out", p.out, results * Bytes(p.out_type));
   map("scratch", call.scratch, call.scratch_bytes);
-  return call;  // The index and the limits stay host addresses: `Problem` reads them directly.
+  return call;  // The index and the cutoffs stay host addresses: `Problem` reads them directly.
 }
 
 void ThrowGlobalFault(uintptr_t address, size_t bytes, size_t alignment, bool write) {

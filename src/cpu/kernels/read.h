@@ -1,4 +1,4 @@
-// The streaming read that the benchmarks take as memory's limit. It reads bands side by side, as
+// The streaming read that the benchmarks compare products with. It reads bands side by side, as
 // the kernels do, since one plain stream is slower than they are.
 #pragma once
 

@@ -13,11 +13,11 @@
 namespace jax_gemv::cuda {
 
 // Adds up each of `sums` over the lanes whose indices differ only in the bits from `least` up to
-// `limit`, both powers of two. Every lane gets the totals.
+// `end`, both powers of two. Every lane gets the totals.
 template <typename T, int kCount>
-__device__ void SumAcrossLanes(T (&sums)[kCount], int least, int limit) {
+__device__ void SumAcrossLanes(T (&sums)[kCount], int least, int end) {
 #pragma unroll 1
-  for (int bit = least; bit < limit; bit *= 2) {
+  for (int bit = least; bit < end; bit *= 2) {
 #pragma unroll
     for (T& sum : sums) sum += ShuffleXor(sum, bit);
   }
@@ -135,13 +135,13 @@ __device__ void Finish(const Job& job, const Tile& tile, int v, int64_t output, 
   }
 }
 
-// Hands in zeros for those of a tile's `width` outputs that lie beyond the limit, and so follow
+// Hands in zeros for those of a tile's `width` outputs that lie beyond the cutoff, and so follow
 // `counted`. It is shared among `threads`.
 template <typename T>
 __device__ void ClearUncounted(const Job& job, const Tile& tile, Run counted, int width, int thread,
                                int threads) {
   const Problem& p = job.problem;
-  if (p.limits == nullptr) return;
+  if (p.cutoffs == nullptr) return;
 #pragma unroll 1
   for (int i = counted.count + thread; i < width && counted[i] < p.outputs; i += threads) {
 #pragma unroll 1

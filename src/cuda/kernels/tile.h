@@ -60,18 +60,18 @@ __device__ inline Tile Locate(const Job& job, int index, int vectors_per_tile) {
 
 // How many outputs of the tile's matrix count, and how much of its contraction.
 __device__ inline int64_t CountedOutputs(const Problem& p, const Tile& tile) {
-  return p.limits_depth ? p.outputs : p.limit(tile.batch);
+  return p.cuts_depth ? p.outputs : p.cutoff(tile.batch);
 }
 
 __device__ inline int64_t CountedDepth(const Problem& p, const Tile& tile) {
-  return p.limits_depth ? p.limit(tile.batch) : p.depth;
+  return p.cuts_depth ? p.cutoff(tile.batch) : p.depth;
 }
 
-// The tile's share of a contraction of `length`. The last shares may be short or empty. A limited
+// The tile's share of a contraction of `length`. The last shares may be short or empty. A cut-off
 // contraction is shared out anew, as `MakeJob` would have, so that no split stands idle.
 __device__ inline Run ShareOf(const Job& job, const Tile& tile, int64_t length) {
   int share = job.share;
-  if (job.problem.limits_depth) {
+  if (job.problem.cuts_depth) {
     share = (job.splits.Divide(Clamp(length - 1, INT32_MAX)) | (job.step - 1)) + 1;
   }
   const int64_t first = int64_t{tile.split} * share;

@@ -58,8 +58,8 @@ class Contract {
   };
 
   Row RowOf(int64_t b, int64_t output) const {
-    const bool is_cut = !p_.limits_depth && output >= p_.limit(b);
-    const int64_t terms = is_cut ? 0 : p_.limits_depth ? p_.limit(b) : p_.depth;
+    const bool is_cut = !p_.cuts_depth && output >= p_.cutoff(b);
+    const int64_t terms = is_cut ? 0 : p_.cuts_depth ? p_.cutoff(b) : p_.depth;
     Row row{std::vector<double>(terms), std::vector<double>(terms)};
     for (int64_t k = 0; k < terms; ++k) {
       const int64_t i = p_.matrix(b) * p_.matrix_stride +
@@ -144,7 +144,7 @@ class Contract {
                            ? std::abs(actual - expected) <= 16 * epsilon * size + rounding
                            : actual == expected || (std::isnan(actual) && std::isnan(expected));
     Require(right, kernel_, ", ", format_, p_.transposed ? ", transposed " : ", ", p_.outputs,
-            " x ", p_.depth, p_.limits != nullptr ? ", limited" : "", ", ", p_.vectors,
+            " x ", p_.depth, p_.cutoffs != nullptr ? ", cut off" : "", ", ", p_.vectors,
             " vectors: out[", at, "] is ", actual, ", not ", expected);
   }
 };

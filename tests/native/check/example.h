@@ -27,7 +27,7 @@ class Example : public Contract {
       MakeSymmetric();
       if (Chance(0.3)) MakeEpilogue();
     } else if (Chance(0.25)) {
-      MakeLimits();
+      MakeCutoffs();
     } else if (Chance(0.4)) {
       MakeEpilogue();
     }
@@ -262,19 +262,19 @@ class Example : public Contract {
   }
 
   // What no batch may use becomes NaN.
-  void MakeLimits() {
-    p_.limits_depth = Chance(0.5);
-    p_.limit_stride = Between(0, 1);
-    const int64_t size = p_.limits_depth ? p_.depth : p_.outputs;
-    for (int64_t b = 0; b <= (p_.batch - 1) * p_.limit_stride; ++b) {
+  void MakeCutoffs() {
+    p_.cuts_depth = Chance(0.5);
+    p_.cutoff_stride = Between(0, 1);
+    const int64_t size = p_.cuts_depth ? p_.depth : p_.outputs;
+    for (int64_t b = 0; b <= (p_.batch - 1) * p_.cutoff_stride; ++b) {
       const int64_t within = Between(0, size);
-      limits_.push_back(static_cast<int32_t>(
+      cutoffs_.push_back(static_cast<int32_t>(
           Chance(0.7) ? within : OneOf<int64_t>({INT32_MIN, -1, 0, 1, size, INT32_MAX})));
     }
-    p_.limits = limits_.data();
-    const int64_t longest = std::clamp<int64_t>(std::ranges::max(limits_), 0, size);
+    p_.cutoffs = cutoffs_.data();
+    const int64_t longest = std::clamp<int64_t>(std::ranges::max(cutoffs_), 0, size);
 
-    const bool counts_rows = p_.limits_depth == p_.transposed;
+    const bool counts_rows = p_.cuts_depth == p_.transposed;
     const auto spoil = [&](Array* array, int64_t weights_per_element) {
       for (int64_t i = 0; array != nullptr && i < array->size; ++i) {
         const int64_t at = i * weights_per_element % p_.matrix_stride;
@@ -284,9 +284,9 @@ class Example : public Contract {
     spoil(a_, 1);
     spoil(codes_.scales, p_.group_size);
     spoil(codes_.offsets, p_.group_size);
-    for (int64_t i = 0; p_.limits_depth && i < x_->size; ++i) {
-      const int64_t limit = p_.x_batch_stride == 0 ? longest : p_.limit(i / p_.x_batch_stride);
-      if (i % p_.depth >= limit) x_->Set(i, NAN);
+    for (int64_t i = 0; p_.cuts_depth && i < x_->size; ++i) {
+      const int64_t cutoff = p_.x_batch_stride == 0 ? longest : p_.cutoff(i / p_.x_batch_stride);
+      if (i % p_.depth >= cutoff) x_->Set(i, NAN);
     }
   }
 
@@ -329,7 +329,7 @@ class Example : public Contract {
   std::span<uint8_t> high_;
   std::span<uint8_t> subscales_;
   std::vector<int32_t> index_;
-  std::vector<int32_t> limits_;
+  std::vector<int32_t> cutoffs_;
 };
 
 }  // namespace jax_gemv::check
