@@ -14,8 +14,8 @@ from jax_gemv._accelerate.quantize_model import quantize_model
 from jax_gemv._api.dot_general import dot_general
 from jax_gemv._api.explain import explain
 from jax_gemv._api.gemv import gemv
-from jax_gemv._api.gram_matvec import gram_matvec
 from jax_gemv._api.matvec import matvec, vecmat
+from jax_gemv._composites.gram_matvec import gram_matvec
 from jax_gemv._measure.autotuning import autotune
 from jax_gemv._planning.tuning import Tuning
 from jax_gemv._product.explaining.plan import Plan

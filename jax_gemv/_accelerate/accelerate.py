@@ -14,8 +14,8 @@ from jax_gemv._accelerate.lost_state import call_noting_updates, without_updates
 from jax_gemv._accelerate.rewriting.deferred_call import deferred_p, unwrapped
 from jax_gemv._accelerate.rewriting.equations import argument, new_rewriter
 from jax_gemv._accelerate.showing import dequantized, float_dtype, undoing
+from jax_gemv._composites.composite import composite_p, expanded
 from jax_gemv._product.form import Form
-from jax_gemv._product.gram import gram_p, two_products
 from jax_gemv._product.primitive import product_p
 from jax_gemv._product.xla.reference import reference
 from jax_gemv._runtime import settings
@@ -80,7 +80,7 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
     @functools.wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> Any:
         sparsify_as(product_p, _plain_product)
-        sparsify_as(gram_p, two_products)
+        sparsify_as(composite_p, expanded)
         sparsify_as(deferred_p, unwrapped)
         # An inlined `jit` gives all its equations the caller's line, and `explain` wants their own.
         call = compiled if settings.explanation.value is None else run

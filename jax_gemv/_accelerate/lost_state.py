@@ -63,7 +63,8 @@ def _watching_attributes(given: dict[str, Any]) -> Callable[[Any], None]:
 
     def check(result: Any) -> None:
         for place, tree in trees.items():
-            old, new = before[place], jax.tree.structure(tree)
+            old: Any = before[place]
+            new: Any = jax.tree.structure(tree)
             if old.num_nodes == new.num_nodes and old != new and old == again[place]:
                 is_it = functools.partial(operator.is_, tree)
                 if not any(map(is_it, jax.tree.leaves(result, is_it))):

@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 from jax_gemv._api import arguments
 from jax_gemv._api.arguments import Matrix, Options, as_matrix, compiled_when_eager
 from jax_gemv._product.dot_equation import form_of, vectors_dtype
-from jax_gemv._product.explaining.left_alone import note_left_alone
+from jax_gemv._product.explaining.plan import tagged
+from jax_gemv._product.explaining.untaken import listed, untaken_plan
 from jax_gemv._product.form import Operands
 from jax_gemv._product.primitive import product
 from jax_gemv._product.xla.fallback import NoKernel
@@ -69,8 +70,9 @@ def _dot_general(static: tuple[Any, Any, Options], *sides: Any) -> jax.Array:
     try:
         matrix, form = form_of(eqn, *quantized)
     except NoKernel as why:
-        lhs, rhs = dense(*sides)
-        return note_left_alone(safe_dot(lhs, rhs, **eqn.params), eqn, str(why))
+        (lhs, rhs), plan = dense(*sides), untaken_plan(eqn, str(why))
+        with tagged(plan):
+            return listed(safe_dot(lhs, rhs, **eqn.params), plan)
     leaves, axes, format = arguments.weights(sides[matrix], form.axes.a)
     x = jnp.asarray(sides[1 - matrix], vectors_dtype(eqn, matrix))
     return product(Operands(**leaves, x=x), form.with_axes(**axes).replace(format=format))

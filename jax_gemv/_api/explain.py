@@ -1,53 +1,66 @@
-"""`explain`: the plans that lowering a function makes."""
+"""`explain`: the plans that compiling a function makes."""
 
 import collections
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from jax_gemv._product.explaining.copies import with_copies
-from jax_gemv._product.explaining.plan import Plan, Recorder
-from jax_gemv._runtime import native, settings
-from jax_gemv._runtime.devices import GPUS, Device
+from jax_gemv._product.explaining.copies import Program
+from jax_gemv._product.explaining.plan import Decision, Plan, Recorder, with_note
+from jax_gemv._runtime import settings
+from jax_gemv._runtime.devices import GPUS
 from jax_gemv._util import jax_internals
 from jax_gemv._util.static import split
 from jax_gemv._util.table import Rows, Tabular
 
-_UNITS = (10**9, "GB"), (10**6, "MB"), (10**3, "kB"), (1, "B")
+NO_PRODUCT = "For plain `@`, pass jax_gemv.accelerate(fn)."
+_UNITS = (10**9, "GB"), (10**6, "MB"), (10**3, "kB"), (0, "B")
 
 
 class _Plans(Tabular, tuple[Plan, ...]):
+    temporary_bytes: int | None = None
+
     def _table(self) -> tuple[Sequence[str], Rows]:
         counts = collections.Counter(
             (plan._product, plan.kernel, _copy(plan), os.path.basename(plan.source), plan.reason)
             for plan in self
-            if plan._has_matrix
+            if plan._weights
         )
         header = "product", "count", "kernel", "copied", "source", "reason"
         return header, [(row[0], str(count), *row[1:]) for row, count in counts.items()]
 
 
+def _size(count: int) -> str:
+    rounded = float(f"{count:.3g}")
+    size, unit = next((size, unit) for size, unit in _UNITS if rounded >= size)
+    return f"{rounded / max(size, 1):g} {unit}"
+
+
 def _copy(plan: Plan) -> str:
     if not plan.copied_bytes:
-        return "0"
-    rounded = float(f"{plan.copied_bytes:.3g}")
-    size, unit = next((size, unit) for size, unit in _UNITS if rounded >= size)
-    return f"{rounded / size:g} {unit} by {plan._copied_by}"
+        return "?" if plan.copied_bytes is None else "0"
+    return f"{_size(plan.copied_bytes)} by {plan._copied_by}"
 
 
-def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Sequence[Plan]:
-    """Lowers `fn(*args)` without running it, and returns each product's plan, in program order.
+def explain(
+    fn: Callable[..., Any], *args: Any, device: str | None = None, **kwargs: Any
+) -> Sequence[Plan]:
+    """Compiles `fn(*args, **kwargs)` without running it, and returns each product's plan in order.
 
     The body of a loop, or of an inner `jit`, counts once. The result prints as a table, which
     counts repeated rows, names the step that copies a matrix, and omits products of two vectors.
+    Its `temporary_bytes` is the memory that the program needs beside its arguments and results.
 
     Args:
-        fn: Any function that `jax.jit` can trace.
+        fn: Any function that `jax.jit` can trace. If it is jitted, its donation applies.
         *args: Arrays or `jax.ShapeDtypeStruct`s, in any pytree. Other leaves are static.
         device: None for where the call would run. "h100", "h200", "a100", "l4", "b200", "rtx5090"
-            and "cpu" work on a machine without that device.
+            and "cpu" work on a machine without that device. A named GPU gives the plans, but the
+            copies and temporaries are then those of the program as it is compiled for the CPU.
+        **kwargs: More arguments for `fn`.
 
     Example:
         >>> a = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
@@ -55,31 +68,67 @@ def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Se
         >>> [plan.kernel for plan in jax_gemv.explain(jax_gemv.matvec, a, x, device="h100")]
         ['mma']
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function, not {type(fn).__name__}: explain(fn, *args).")
-    devices: dict[str, Device] = {"cpu": native.cpu(), **GPUS}
-    if device is not None and (not isinstance(device, str) or device.lower() not in devices):
+    if device is not None and str(device).lower() not in ("cpu", *GPUS):
         raise ValueError(
-            f"device {device!r} is unknown. Pass None or one of: {', '.join(devices)}."
+            f"device {device!r} is unknown. Pass None or one of: cpu, {', '.join(GPUS)}."
         )
-    recorder = Recorder(None if device is None else devices[device.lower()])
-    platforms = None if device is None else ("cuda" if device.lower() in GPUS else "cpu",)
-    lowered = _lower(fn, args, recorder, platforms)
-    return _Plans(with_copies(recorder.plans, lowered.compiler_ir()))
-
-
-def _lower(fn: Callable[..., Any], args: Any, recorder: Recorder, platforms: Any = None) -> Any:
-    with settings.explanation(recorder), jax.disable_jit(False):
-        call = jax.jit(lambda static, arrays: split(fn(*static.fill(arrays)))[1])
-        return call.trace(*split(args)).lower(lowering_platforms=platforms)
-
-
-def plans_that_run(fn: Callable[..., Any], *args: Any) -> Sequence[Plan]:
-    """As `explain`, and also each shard's plan under automatic sharding, which takes compiling."""
-    plans = explain(fn, *args)
-    if not any(plan._is_per_shard for plan in plans):
+    gpu = GPUS.get(str(device).lower())
+    recorder = Recorder(gpu)
+    lowered = _lower(fn, (args, kwargs), recorder, device and ("cuda" if gpu else "cpu"))
+    try:
+        if gpu is not None:
+            lowered = _lower(fn, (args, kwargs), on_cpu := Recorder(gpu), "cpu")
+            if on_cpu.plans != recorder.plans:
+                raise ValueError("it has other products on a CPU")
+            recorder = on_cpu
+        compiled = _compile(lowered)
+    except Exception as error:  # The plans hold anyway, as for an abstract mesh or a Pallas kernel.
+        plans, cause = _Plans(recorder.plans), str(error).partition("\n")[0]
+        plans._footer = f"Copies and temporaries are unknown. It can't be compiled here: {cause}"
         return plans
-    recorder = Recorder(None, compiles=True)
+    plans = _Plans(map(Program(compiled.as_text()).with_copy, map(_of_a_shard, recorder.plans)))
+    plans.temporary_bytes = total = compiled.memory_analysis().temp_size_in_bytes
+    plans._footer = f"Temporaries: {_size(total)} in all."
+    if gpu is not None:
+        plans._footer += f" These and the copies are from the CPU's program, not the {gpu.name}'s."
+    if not plans:
+        plans._footer += f" No product goes through jax-gemv. {NO_PRODUCT}"
+    return plans
+
+
+def _lower(fn: Callable[..., Any], given: Any, recorder: Recorder, platform: Any = None) -> Any:
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, not {type(fn).__name__}. Its arguments follow it.")
+    static, arrays = split(given)
+
+    def call(*arrays: Any) -> Any:
+        args, kwargs = static.fill(list(arrays))
+        return split(fn(*args, **kwargs))[1]
+
+    # Only a default device makes JAX compile for another back end than that of its first choice.
+    home = jax.local_devices(backend="cpu")[0] if platform == "cpu" else jax.default_device.value
+    with settings.explanation(recorder), jax.disable_jit(False), jax.default_device(home):
+        traced = jax.jit(call).trace(*arrays)
+        if donated := jax_internals.donated_inputs(traced.jaxpr):
+            traced = jax.jit(call, donate_argnums=tuple(donated)).trace(*arrays)
+        return traced.lower(lowering_platforms=platform and (platform,))
+
+
+def _compile(lowered: Any) -> Any:
     with jax_internals.kept_out_of_the_cache():
-        _lower(fn, args, recorder).compile()
-    return recorder.plans
+        return lowered.compile()
+
+
+def _of_a_shard(plan: Plan) -> Plan:
+    if plan._shard is None or not plan._shard.plans:
+        return plan
+    return with_note("on each shard", dataclasses.replace(plan._shard.plans[0], source=plan.source))
+
+
+def decisions(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Decision]:
+    """Of the products that had kernels to choose from. It compiles only to learn of shards."""
+    lowered = _lower(fn, (args, kwargs), recorder := Recorder())
+    if any(plan._shard for plan in recorder.plans):
+        _compile(lowered)
+    found = (_of_a_shard(plan)._decision for plan in recorder.plans)
+    return [*filter(None, found), *recorder.unfused]

@@ -15,19 +15,6 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def format_name(text: str) -> str:
-    if text.lower() not in FORMATS:
-        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(FORMATS)}")
-    return text.lower()
-
-
-def type_name(text: str) -> str:
-    """A format, or a complex type."""
-    if text.lower() not in (*FORMATS, *COMPLEX):
-        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join([*FORMATS, *COMPLEX])}")
-    return text.lower()
-
-
 def check_shapes(
     shapes: Sequence[tuple[int, int]], formats: Sequence[str], vectors: Sequence[int]
 ) -> None:

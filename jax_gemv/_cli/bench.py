@@ -1,12 +1,12 @@
-"""Time products on this device, beside plain JAX and memory's limit."""
+"""Time products on this device, beside plain JAX and a read of as many bytes."""
 
 import argparse
 
 from jax_gemv._api.explain import explain
-from jax_gemv._cli.arguments import check_shapes, positive, type_name
-from jax_gemv._measure.cases import LIMIT, OURS, Case
-from jax_gemv._measure.random_operands import COMPLEX
-from jax_gemv._measure.timing import Contender, cold_copies, memory_limit, race
+from jax_gemv._cli.arguments import check_shapes, positive
+from jax_gemv._measure.cases import OURS, READ, Case
+from jax_gemv._measure.random_operands import COMPLEX, TYPES
+from jax_gemv._measure.timing import cold_copies, compiled, race, streaming_read
 from jax_gemv._runtime import native
 from jax_gemv._util.table import as_text
 from jax_gemv._weights.formats import FLOATS, FORMATS
@@ -14,22 +14,23 @@ from jax_gemv._weights.formats import FLOATS, FORMATS
 USUAL = ("float32", "bfloat16", "float16", "int8", "int4", "q4_k")
 
 
-def _row(case: Case, limit: Contender) -> list[str]:
+def _row(case: Case) -> list[str]:
     with case.precision():
         a, x = case.operands()
         kernel = explain(case.ours, a, x)[0].kernel
-        contenders = case.contenders(cold_copies(a), x)
+        copies, forms = cold_copies(a), {OURS: case.ours, **case.plain_forms()}
+        contenders = {name: compiled(form, copies, x) for name, form in forms.items()}
         case.check(contenders, a, x)
-        timings = race({LIMIT: limit, **contenders}, rounds=5)
+        nbytes = a.nbytes * min(case.counted or case.rows, case.rows) / case.rows
+        timings = race({READ: streaming_read(nbytes), **contenders}, rounds=5)
     ours = timings[OURS]
     best = min(case.plain_forms(), key=lambda name: timings[name].seconds)
-    nbytes = a.nbytes * min(case.counted or case.rows, case.rows) / case.rows
     return [
         str(case),
         kernel,
         f"{ours.seconds * 1e6:.1f} us",
         f"{nbytes / ours.seconds / 1e9:.1f}",
-        f"{nbytes * ours.speedup_over(timings[LIMIT]):.0%}",
+        f"{ours.speedup_over(timings[READ]):.0%}",
         f"{ours.speedup_over(timings[best]):.2f}x ({best})",
     ]
 
@@ -38,13 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shape", type=positive, nargs=2, default=[4096, 4096], metavar=("ROWS", "COLUMNS")
     )
-    parser.add_argument(
-        "--formats",
-        nargs="+",
-        type=type_name,
-        metavar="FORMAT",
-        help=f"any of {', '.join([*FORMATS, *COMPLEX])}",
-    )
+    parser.add_argument("--formats", nargs="+", type=str.lower, choices=TYPES, metavar="FORMAT")
     parser.add_argument("--vectors", type=positive, nargs="+", default=[1, 4], metavar="COUNT")
     parser.add_argument("--vecmat", action="store_true", help="contract down the columns")
     parser.add_argument(
@@ -85,8 +80,6 @@ def run(arguments: argparse.Namespace) -> int:
     for case in cases:
         _check(case)
     print(f"Timing {len(cases)} products on {native.default_device().name}.", flush=True)
-    limit = memory_limit()
-    table = [_row(case, limit) for case in cases]
-    header = ["product", "kernel", "time", "GB/s", "of the limit", "against plain JAX's best"]
-    print(as_text(header, table))
+    header = ["product", "kernel", "time", "GB/s", "of a read", "against plain JAX's best"]
+    print(as_text(header, [_row(case) for case in cases]))
     return 0

@@ -7,19 +7,17 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
-from jax_gemv._api.explain import explain
-from jax_gemv._cli.arguments import type_name
+from jax_gemv._api.explain import decisions
 from jax_gemv._measure.cases import Case
-from jax_gemv._measure.random_operands import COMPLEX
+from jax_gemv._measure.random_operands import TYPES
 from jax_gemv._planning.heuristic import candidates
+from jax_gemv._planning.kernels import NAMES
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._product.explaining.plan import decisions
 from jax_gemv._runtime import native
-from jax_gemv._runtime.devices import Cpu, Other
-from jax_gemv._util.progress import progress
+from jax_gemv._runtime.devices import Other
 from jax_gemv._util.table import as_text
-from jax_gemv._weights.formats import FORMATS
 
 SHAPES = ((1, 75, 2080), (12, 130, 352))
 """Vectors, rows and columns: no size is a multiple of a whole tile."""
@@ -29,7 +27,7 @@ SIDE = 211
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--format", nargs="+", type=type_name, default=[*FORMATS, *COMPLEX], help="default: all"
+        "--format", nargs="+", type=str.lower, choices=TYPES, default=TYPES, metavar="FORMAT"
     )
 
 
@@ -38,12 +36,9 @@ def _errors(case: Case) -> Iterator[tuple[str, float]]:
     a, x = case.operands()
     x = x.reshape(case.vectors, -1)
     expected = case.expected(a, x)
-    if case.structure == "gram" and isinstance(native.default_device(), Cpu):
-        yield "cpu_gram", expected.share(case.ours(a, x, kernel="cpu_gram"))
-        return
-    for decision in decisions(explain(case.ours, a, x)):
+    for decision in decisions(case.ours, a, x):
         for candidate in candidates(decision.problem, decision.device):
-            if candidate.kernel != "xla":
+            if candidate.kernel in NAMES and candidate.kernel != "xla":
                 with pinned(decision.device, {decision.problem: candidate}):
                     share = expected.share(case.ours(a, x))
                 yield candidate.kernel, share
@@ -77,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     found: dict[tuple[str, str], list[float]] = {}
     with jax.enable_x64():
-        for case in progress(list(_cases(arguments.format)), lambda case: case.format):
+        for case in tqdm(list(_cases(arguments.format)), "Checking", leave=False):
             for kernel, error in _errors(case):
                 found.setdefault((kernel, case.format), []).append(error)
     worst = {key: np.max(found[key]) for key in sorted(found, key=lambda key: key[0])}

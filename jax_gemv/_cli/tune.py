@@ -9,13 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_gemv._api.explain import explain
+from jax_gemv._api.explain import decisions, explain
 from jax_gemv._api.matvec import matvec, vecmat
-from jax_gemv._cli.arguments import check_shapes, format_name, positive
+from jax_gemv._cli.arguments import check_shapes, positive
 from jax_gemv._measure.autotuning import autotune
 from jax_gemv._measure.random_operands import random_matrix
 from jax_gemv._planning.tuning_file import check_writable
-from jax_gemv._product.explaining.plan import decisions
 from jax_gemv._weights.checks import check_group_size
 from jax_gemv._weights.formats import FLOATS, FORMATS
 
@@ -28,7 +27,14 @@ def _shape(text: str) -> tuple[int, int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shapes", nargs="+", type=_shape, metavar="ROWSxCOLUMNS")
-    parser.add_argument("--format", nargs="+", type=format_name, default=["bfloat16"])
+    parser.add_argument(
+        "--format",
+        nargs="+",
+        type=str.lower,
+        choices=FORMATS,
+        metavar="FORMAT",
+        default=["bfloat16"],
+    )
     parser.add_argument("--x-dtype", choices=FLOATS, default="float32", help="default: float32")
     parser.add_argument("--vectors", nargs="+", type=positive, default=[1], help="default: 1")
     parser.add_argument("--group-size", type=positive, help="default: one scale per output")
@@ -68,8 +74,8 @@ def run(arguments: argparse.Namespace) -> int:
     with jax.enable_x64():
         cases = itertools.product(arguments.shapes, arguments.format, arguments.vectors)
         pairs = [operands(*case) for case in cases]
-        if not decisions(plans := explain(products, pairs)):
-            raise ValueError(f"there is nothing to tune: {plans[0].reason}")
+        if not decisions(products, pairs):
+            raise ValueError(f"there is nothing to tune: {explain(products, pairs)[0].reason}")
         tuning = autotune(products, pairs)
     tuning.save(arguments.output)
     print(f"{tuning}\n\nSaved. Apply it with JAX_GEMV_TUNING={arguments.output}")

@@ -7,17 +7,16 @@ from typing import Any
 
 import jax
 
-from jax_gemv._api.explain import plans_that_run
+from jax_gemv._api.explain import NO_PRODUCT, decisions
 from jax_gemv._measure import timing
 from jax_gemv._measure.trial import Trial
 from jax_gemv._planning.heuristic import Candidate, candidates, restore
+from jax_gemv._planning.kernels.cpu_sweeps import TWO_PRODUCTS
 from jax_gemv._planning.problem import Problem
 from jax_gemv._planning.tuning import Tuning
 from jax_gemv._planning.tuning_entry import Choice, Entry
-from jax_gemv._product.explaining.plan import decisions
 from jax_gemv._runtime import native
 from jax_gemv._runtime.devices import Cpu, Gpu
-from jax_gemv._util.progress import progress
 
 LEAST_GAIN = 0.03
 """A smaller gain is taken for noise, however steady the samples."""
@@ -29,14 +28,14 @@ MOST_STEPS = 3
 Measured = list[tuple[Candidate, timing.Timing]]
 
 
-def autotune(fn: Callable[..., Any], *args: Any) -> Tuning:
-    """Finds the products in `fn(*args)`, and measures which plan runs each of them fastest.
+def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Tuning:
+    """Finds the products in `fn(*args, **kwargs)`, and measures which plan runs each fastest.
 
     Every candidate, `xla` too, runs on cold random weights, and then the best one's neighbours,
-    however the cost model ranks them. One whose result is wrong is dropped with a warning, or
+    however the heuristic ranks them. One whose result is wrong is dropped with a warning, or
     raises if it is the heuristic's. That stays unless another wins by more than the noise. `fn`
     itself is never run, so `args` may be `jax.ShapeDtypeStruct`s, as for `explain`. Products with
-    a forced kernel are skipped, and so are the CPU's symmetric and Gram products.
+    a forced kernel are skipped, and so are the CPU's symmetric products.
 
     Example:
         >>> a, x = jnp.ones((512, 512)), jnp.ones(512)
@@ -44,18 +43,17 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Tuning:
         ...     jax_gemv.explain(jax_gemv.matvec, a, x)[0].reason.startswith("tuned")
         True
     """
-    plans = plans_that_run(fn, *args)
+    from tqdm import tqdm
+
     found = {
         replace(d.problem, cutoff=""): d.device
-        for d in decisions(plans)
-        if not d.is_forced and d.problem.structure == "general"
+        for d in decisions(fn, *args, **kwargs)
+        if not d.is_forced and d.problem.structure in ("general", "gram")
     }
     if not found:
-        advice = "For plain `@`, pass jax_gemv.accelerate(fn)."
-        if plans:
-            advice = "Each is forced, symmetric, a Gram product, or one that only XLA can compute."
-        warnings.warn(f"autotune found no product to tune. {advice}", stacklevel=2)
-    return Tuning(_entry(problem, found[problem]) for problem in progress(list(found)))
+        skipped = "It skips forced and symmetric ones, and those that only XLA can compute."
+        warnings.warn(f"autotune found no product to tune. {skipped} {NO_PRODUCT}", stacklevel=2)
+    return Tuning(_entry(*pair) for pair in tqdm(found.items(), "Tuning", leave=False))
 
 
 def _wins(found: timing.Timing, baseline: timing.Timing) -> bool:
@@ -84,7 +82,7 @@ def _search(trial: Trial) -> Measured:
         )
     timings, centre = timing.race(contenders), None
     for _ in range(MOST_STEPS):
-        ours = [name for name in timings if known[name].kernel != "xla"]
+        ours = [name for name in timings if known[name].kernel not in ("xla", TWO_PRODUCTS.name)]
         best = min(ours, key=lambda name: timings[name].seconds, default=None)
         if best is None or (centre is not None and not _wins(timings[best], timings[centre])):
             break

@@ -1,7 +1,7 @@
 """The products that `check`, `bench` and the benchmarks run, in our spelling and in plain JAX's."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_gemv._api.gram_matvec import gram_matvec
 from jax_gemv._api.matvec import matvec, vecmat
+from jax_gemv._composites.gram_matvec import gram_matvec
 from jax_gemv._measure.accuracy import Expected
 from jax_gemv._measure.random_operands import COMPLEX, random_matrix
-from jax_gemv._measure.timing import Contender, compiled
+from jax_gemv._measure.timing import Contender
 from jax_gemv._weights.formats import FORMATS, SUPERBLOCK, Format
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 
 OURS = "jax_gemv"
-LIMIT = "limit"
+READ = "read"
 GROUP_SIZE = 32
 PEER_SLACK = 0.04
 """Derived: a peer that rounds `x` to 8 bits is off by about an eighth of this, and at most half."""
@@ -93,13 +93,14 @@ class Case:
 
     def plain_forms(self) -> dict[str, Product]:
         """Plain JAX at our accuracy. The forms differ tenfold, and each wins somewhere."""
+        precision = "default" if jax.default_backend() == "cpu" else "highest"
 
         def by_name(a: jax.Array, x: jax.Array, transposed: bool) -> jax.Array:
-            with jax.default_matmul_precision("highest"):
+            with jax.default_matmul_precision(precision):
                 return jnp.vecmat(x, a) if transposed else jnp.matvec(a, x)
 
         def matmul(a: jax.Array, x: jax.Array, transposed: bool) -> jax.Array:
-            product = functools.partial(jnp.matmul, precision="highest")
+            product = functools.partial(jnp.matmul, precision=precision)
             return product(x.conj(), a) if transposed else product(a, x.T).T
 
         def multiply_and_sum(a: jax.Array, x: jax.Array, transposed: bool) -> jax.Array:
@@ -117,21 +118,22 @@ class Case:
         forms = {"jnp": by_name, "@": matmul, "multiply, sum": multiply_and_sum}
         return {name: functools.partial(whole, form) for name, form in forms.items()}
 
+    def wrong(
+        self, contenders: dict[str, Contender], a: Any, x: jax.Array, ours: Container[str] = (OURS,)
+    ) -> list[str]:
+        """Those that disagree with float64. Peers may round `x` for weights of up to 16 bits."""
+        expected, slack = self.expected(a, x), PEER_SLACK if self.stored.bits <= 16 else 0
+        results = ((name, each.result) for name, each in contenders.items())
+        return [
+            name for name, y in results if not expected.is_right(y, 0 if name in ours else slack)
+        ]
+
     def check(self, contenders: dict[str, Contender], a: Any, x: jax.Array) -> None:
-        """Raises if a result is wrong. Peers may round `x` for a matrix of 16 bits or fewer."""
-        expected = self.expected(a, x)
-        slack = PEER_SLACK if self.stored.bits <= 16 else 0
-        for name, contender in contenders.items():
-            share = expected.share(contender.result, 0 if name == OURS else slack)
-            if not share <= 1:
-                raise ArithmeticError(
-                    f"{name} is {share:.1f} bounds off on {self}, so isn't timed."
-                )
-
-    def contenders(self, copies: list[Any], x: jax.Array) -> dict[str, Contender]:
-        forms = {OURS: self.ours, **self.plain_forms()}
-        return {name: compiled(form, copies, x) for name, form in forms.items()}
+        if wrong := self.wrong(contenders, a, x):
+            raise ArithmeticError(
+                f"The result of {wrong[0]} is wrong on {self}, so it isn't timed."
+            )
 
 
-def dense(a: Any) -> jax.Array:
-    return a.dequantize() if isinstance(a, QuantizedMatrix) else a
+def dense(a: Any, dtype: Any = jnp.float32) -> jax.Array:
+    return a.dequantize(dtype) if isinstance(a, QuantizedMatrix) else a

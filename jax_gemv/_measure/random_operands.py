@@ -13,6 +13,7 @@ from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 
 COMPLEX = {"complex64": "float32", "complex128": "float64"}
 """Each complex type, and the format that the kernels read it as."""
+TYPES = (*FORMATS, *COMPLEX)
 DRAWN = 1_000_003
 """How many values are drawn, and then repeated. It is prime, so that no two rows are alike."""
 LARGEST = 1 / 8

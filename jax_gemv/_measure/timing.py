@@ -1,14 +1,15 @@
 """Times products fairly, on JAX's default device: for `autotune`, `bench` and benchmarks/.
 
     copies = cold_copies(a)
-    timings = race({"ours": compiled(matvec, copies, x), "limit": memory_limit()})
-    share = a.nbytes * timings["limit"].seconds / timings["ours"].seconds
+    timings = race({"ours": compiled(matvec, copies, x), "read": streaming_read(a.nbytes)})
+    share = timings["ours"].speedup_over(timings["read"])
 
 Machines drift, so compare only the timings of one race.
 """
 
 import functools
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -52,7 +53,7 @@ GRAPH_BYTES = 8e9
 class Contender:
     run: Callable[[int], object]
     """Makes that many passes, and waits for them."""
-    products: int
+    products: float
     """How many one pass computes."""
     result: Any = None
     """One product's result, to check before believing its time."""
@@ -206,36 +207,67 @@ def compiled(product: Product, copies: Sequence[Any], x: Any, *rest: Any) -> Con
     return _gpu_contender(product, seconds, list(copies), x, rest)
 
 
+def temporaries(fn: Callable[..., Any], *args: Any) -> int:
+    """The bytes that the compiled function needs beside its arguments and results."""
+    memory: Any = jax.jit(fn).lower(*args).compile().memory_analysis()
+    return memory.temp_size_in_bytes
+
+
+def eager(product: Callable[[Any], Any], matrices: Sequence[Any] = (None,)) -> Contender:
+    """`product(matrix)` for each in turn, called from Python: for peers, and for whole programs."""
+
+    def run(passes: int) -> None:
+        for matrix in list(matrices) * passes:
+            jax.block_until_ready(product(matrix))
+
+    return Contender(run, len(matrices), product(matrices[0]))
+
+
 def _read(words: jax.Array, x: jax.Array) -> Any:
     return jax.ffi.ffi_call(_cpu_target("read"), jax.ShapeDtypeStruct((), jnp.uint32))(words, x)
 
 
-def memory_limit() -> Contender:
-    """Its time is seconds per byte: of a streaming read on the CPU, and of a copy on a GPU."""
+@functools.cache
+def _stream() -> Contender:
+    """Its products are bytes."""
     move, trips, size = (_read, 1, 16) if _on_cpu() else (jnp.bitwise_xor, 2, 64)
     words = jnp.arange(size << 20, dtype=jnp.uint32)
     contender = compiled(move, cold_copies(words), jnp.ones(1, jnp.uint32))
     return Contender(contender.run, contender.products * trips * words.nbytes)
 
 
-def _passes_per_sample(contender: Contender) -> int:
+def streaming_read(nbytes: float) -> Contender:
+    """Just moves so many bytes: by reading them on the CPU, and as a copy does on a GPU."""
+    return replace(_stream(), products=_stream().products / nbytes)
+
+
+def _passes_per_sample(contender: Contender, least: float) -> int:
     passes = 1
     contender.run(passes)  # A first run is slow.
-    while (seconds := _seconds(functools.partial(contender.run, passes))) < SAMPLE_SECONDS / 2:
-        passes = math.ceil(passes * SAMPLE_SECONDS / seconds)
-    return math.ceil(passes * SAMPLE_SECONDS / seconds)
+    while (seconds := _seconds(functools.partial(contender.run, passes))) < least / 2:
+        passes = math.ceil(passes * least / seconds)
+    return math.ceil(passes * least / seconds)
 
 
-def race(contenders: Mapping[K, Contender], rounds: int = 7, pause: float = 0) -> dict[K, Timing]:
+def race(
+    contenders: Mapping[K, Contender],
+    rounds: int = 7,
+    pause: float = 0,
+    sample_seconds: float = 0,
+) -> dict[K, Timing]:
     """Times the contenders in turn, round after round.
+
+    Each round has another order, since a contender is slowed by what ran before it.
 
     Args:
         pause: Seconds to wait before each sample, for another library's threads to stop spinning.
+        sample_seconds: In place of `SAMPLE_SECONDS`.
     """
-    passes = {name: _passes_per_sample(contender) for name, contender in contenders.items()}
+    least = sample_seconds or SAMPLE_SECONDS
+    passes = {name: _passes_per_sample(each, least) for name, each in contenders.items()}
     samples: dict[K, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
+    for seed in range(rounds):
+        for name, contender in random.Random(seed).sample(list(contenders.items()), len(passes)):
             time.sleep(pause)
             contender.run(1)  # Absorbs what the last one left behind, such as freeing its memory.
             seconds = _seconds(functools.partial(contender.run, passes[name]))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jax_gemv._api import arguments
+from jax_gemv._composites.gram import Gram
 from jax_gemv._measure import timing
 from jax_gemv._measure.accuracy import TF32_SLACK, Expected
 from jax_gemv._measure.random_operands import random_floats, random_matrix
@@ -32,7 +34,9 @@ class Trial:
 
     def __init__(self, problem: Problem, device: Cpu | Gpu) -> None:
         self.problem, self.device = problem, device
-        p, rng = problem, np.random.default_rng(0)
+        self._is_gram, rng = problem.structure == "gram", np.random.default_rng(0)
+        # The Gram kernel reads a complex or sliced matrix as it does a plain one.
+        p = replace(problem, in_place=False, row_stride=problem.depth) if self._is_gram else problem
         # XLA compiles a dot with an axis of length 1 differently, so such axes are left out.
         self._batch = "b" if p.batch > 1 else ""
         self._vectors = "v" if p.vectors > 1 else ""
@@ -49,12 +53,17 @@ class Trial:
 
         first = a[0] if stack else a
         first = first if columns == p.columns else first[:, : p.columns]
-        self._expected = Expected(first, self._x[0] if self._batch else self._x, p.transposed)
+        x = self._x[0] if self._batch else self._x
+        self._expected = (
+            Expected.of_gram(first, x) if self._is_gram else Expected(first, x, p.transposed)
+        )
         count = min(timing.copy_count(a.nbytes), 1 + MOST_COPIED_BYTES // a.nbytes)
         self._copies = [a, *(jax.tree.map(jnp.array, a) for _ in range(count - 1))]
 
     def _product(self, a: Any, x: jax.Array, index: jax.Array | None) -> jax.Array:
         p, lead = self.problem, self._batch + self._vectors
+        if self._is_gram:
+            return Gram(_PRECISIONS[p.accuracy], None)(a[:, None] if lead == "bv" else a, x)
         axes = (STACK if p.in_place else self._batch) + ("km" if p.transposed else "mk")
         leaves, stored, format = arguments.weights(a, axes)
         form = Form(
@@ -71,9 +80,8 @@ class Trial:
         if candidate.kernel != "xla" or 8 * self.problem.weights <= MOST_TEMPORARY_BYTES:
             return False
         with pinned(self.device, {self.problem: candidate}):
-            lowered = jax.jit(self._product).lower(self._copies[0], self._x, self._index)
-        memory: Any = lowered.compile().memory_analysis()
-        return memory.temp_size_in_bytes > MOST_TEMPORARY_BYTES
+            size = timing.temporaries(self._product, self._copies[0], self._x, self._index)
+        return size > MOST_TEMPORARY_BYTES
 
     def contenders(self, candidates: Iterable[Candidate]) -> dict[str, timing.Contender]:
         """By the candidates' names. One whose result is wrong is left out, with a warning."""

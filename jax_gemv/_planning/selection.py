@@ -23,4 +23,4 @@ def select(problem: Problem, device: Cpu | Gpu, forced: str | None) -> tuple[Can
             raise refused(forced, why, {candidate.kernel for candidate in ranked})
         best = next(candidate for candidate in ranked if candidate.kernel == forced)
         return best, f"forced; {best.launch.note}"
-    return ranked[0], heuristic.reason(ranked)
+    return ranked[0], heuristic.reason(ranked, problem, device)

@@ -4,14 +4,14 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from jax_gemv._planning import tuning_file
 from jax_gemv._planning.heuristic import Candidate, restore
 from jax_gemv._planning.problem import Problem
-from jax_gemv._planning.tuning_entry import Choice, Entry, Key
+from jax_gemv._planning.tuning_entry import Choice, Entry, key_of
 from jax_gemv._runtime import native, settings
 from jax_gemv._runtime.devices import Cpu, Gpu, Other
 from jax_gemv._util.table import Rows, Tabular
@@ -40,9 +40,9 @@ class Tuning(Tabular):
 
     def __init__(self, _entries: Iterable[Entry] = ()) -> None:
         self._entries = list(_entries)
-        self._by_key: dict[Key, list[Entry]] = {}
+        self._by_key: dict[Hashable, list[Entry]] = {}
         for entry in reversed(self._entries):
-            self._by_key.setdefault(entry.key, []).append(entry)
+            self._by_key.setdefault(key_of(entry.device, entry.problem), []).append(entry)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes versioned JSON, atomically: a reader sees the old file or the new one."""
@@ -99,7 +99,7 @@ def _row(entry: Entry) -> Sequence[str]:
 
 
 def pinned(device: Cpu | Gpu, picked: Mapping[Problem, Candidate]) -> Tuning:
-    """A tuning that runs each problem as its candidate, with estimates in place of measurements."""
+    """A tuning that runs each problem as its candidate. It holds no measurements."""
     entries = []
     for problem, candidate in picked.items():
         choice = Choice(candidate.kernel, dict(candidate.launch.params), candidate.launch.seconds)
@@ -128,7 +128,7 @@ def tuned(problem: Problem, device: Cpu | Gpu) -> Candidate | None:
     The kernel itself says what fits, so no file can name an unsafe launch.
     """
     for tuning in _in_force():
-        entries = tuning._by_key.get(Key.of(device.name, problem), [])
+        entries = tuning._by_key.get(key_of(device.name, problem), [])
         for entry in sorted(entries, key=lambda entry: entry.likeness(problem), reverse=True):
             for choice in entry.choices_for(problem):
                 if candidate := restore(choice.kernel, choice.params, problem, device):

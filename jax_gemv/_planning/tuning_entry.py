@@ -1,32 +1,15 @@
 """What a tuning knows about one product, and which products that applies to."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from jax_gemv._planning.problem import Problem
 
 
-@dataclass(frozen=True)
-class Key:
-    """What a product must share with the tuned one. It is stored, so it never follows `Problem`."""
-
-    device: str
-    format: str
-    outputs: int
-    depth: int
-    vectors: int
-    batch: int
-    transposed: bool
-    x_dtype: str
-    sum_dtype: str
-    group_size: int
-    structure: str
-    """Always "general" in a file."""
-
-    @classmethod
-    def of(cls, device: str, p: Problem) -> "Key":
-        sizes = p.outputs, p.depth, p.vectors, p.batch
-        types = p.x_dtype, p.sum_dtype
-        return cls(device, p.format.name, *sizes, p.transposed, *types, p.group_size, p.structure)
+def key_of(device: str, p: Problem) -> Hashable:
+    """What a product must share with a tuned one. Stored tunings rely on it, so it can't grow."""
+    sizes, types = (p.outputs, p.depth, p.vectors, p.batch), (p.format.name, p.x_dtype, p.sum_dtype)
+    return device, sizes, types, p.transposed, p.group_size, p.structure
 
 
 @dataclass(frozen=True)
@@ -40,15 +23,11 @@ class Choice:
 class Entry:
     device: str
     problem: Problem
-    """As it was measured. Only its `Key` has to match."""
+    """As it was measured. Only its key has to match."""
     choices: tuple[Choice, ...]
     """The best launch of each kernel, the winner first. The others serve where it doesn't fit."""
     heuristic_kernel: str
     heuristic_seconds: float
-
-    @property
-    def key(self) -> Key:
-        return Key.of(self.device, self.problem)
 
     def likeness(self, problem: Problem) -> tuple[bool, ...]:
         """Orders the entries of one key by how closely they describe this problem."""

@@ -11,20 +11,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jax_gemv._planning.kernels.cpu import methods_of
-from jax_gemv._planning.kernels.cpu_terms import FLOAT, INTEGER
+from jax_gemv._planning.kernels.cpu import FLOAT, INTEGER, methods_of
 from jax_gemv._planning.problem import Accuracy, Problem
 from jax_gemv._planning.tuning_entry import Choice, Entry
 from jax_gemv._runtime.devices import Cpu
 from jax_gemv._util import atomic
 from jax_gemv._weights.formats import BLOCK, FLOATS, FORMATS, SCALE_BYTES
 
-VERSION = 2
+VERSION = 3
 _KIND = "jax-gemv tuning"
 _SEARCHED_BYTES = 2**24
 _SIZES = ("outputs", "depth", "row_stride", "matrix_stride", "vectors", "batch")
 _TYPES = ("x_dtype", "out_dtype", "sum_dtype")
-_OTHERS = ("transposed", "group_size", "scale_dtype", "accuracy", "in_place")
+_OTHERS = ("transposed", "group_size", "scale_dtype", "accuracy", "in_place", "structure")
 
 
 def _record(entry: Entry) -> dict[str, Any]:
@@ -84,7 +83,7 @@ def read(path: str | os.PathLike[str]) -> list[Entry]:
         if version <= VERSION:
             _require(version >= 1, f"there is no version {version}")
             records = _field(document, "entries", list)
-            return [_entry(record) if version > 1 else _first_entry(record) for record in records]
+            return [_READERS[version](record) for record in records]
     except OSError as error:
         raise ValueError(f"Can't read the tuning file {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
@@ -135,6 +134,7 @@ def _problem(record: Any) -> Problem:
         scale_dtype=_one_of(record, "scale_dtype", SCALE_BYTES) if format.quantized else "",
         accuracy=_one_of(record, "accuracy", typing.get_args(Accuracy)),
         in_place=_field(record, "in_place", bool),
+        structure=_one_of(record, "structure", ("general", "gram")),
     )
 
 
@@ -159,11 +159,18 @@ def _entry(record: Any) -> Entry:
     )
 
 
+def _second_entry(record: Any) -> Entry:
+    """Version 2 has only general products."""
+    problem = _field(record, "problem", dict) | {"structure": "general"}
+    return _entry(record | {"problem": problem})
+
+
 def _first_entry(record: Any) -> Entry:
     """Version 1 has one choice, among the entry's own fields, and no sum's type or method."""
     problem = _field(record, "problem", dict)
     sum_dtype = "float64" if problem.get("format") == "float64" else "float32"
-    entry = _entry(record | {"problem": problem | {"sum_dtype": sum_dtype}, "choices": [record]})
+    problem = problem | {"sum_dtype": sum_dtype}
+    entry = _second_entry(record | {"problem": problem, "choices": [record]})
     (choice,), cpu = entry.choices, re.fullmatch(r"cpu \((\w+), (\d+) threads\)", entry.device)
     if choice.kernel != "cpu_dot" or cpu is None:
         return entry
@@ -173,3 +180,6 @@ def _first_entry(record: Any) -> Entry:
     method = best if min(choice.params.get("vectors", 1), entry.problem.vectors) <= most else FLOAT
     choice = dataclasses.replace(choice, params=choice.params | {"method": method})
     return dataclasses.replace(entry, choices=(choice,))
+
+
+_READERS = {1: _first_entry, 2: _second_entry, 3: _entry}

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from jax_gemv._product.precision import Precision
+from jax_gemv._util.jax_internals import wide_enough
 from jax_gemv._weights.codes import Leaves
 from jax_gemv._weights.formats import FLOATS
 
@@ -152,9 +153,7 @@ def with_its_types(form: Form, operands: Iterable[Any]) -> contextlib.AbstractCo
 
     Rules and lowerings run later than the call did, when its `jax.enable_x64` may have ended.
     """
-    dtypes = {form.out_dtype.name, *(operand.dtype.name for operand in operands)}
-    is_wide = dtypes & {"float64", "complex128", "int64", "uint64"}
-    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
+    return wide_enough([np.empty((), form.out_dtype), *operands])
 
 
 def letters(taken: str = "") -> Iterator[str]:

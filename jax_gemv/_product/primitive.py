@@ -45,14 +45,14 @@ def _abstract_eval(*avals: Any, form: Form) -> Any:
 
 
 def evaluate_compiled(primitive: Primitive) -> None:
-    """Has a primitive whose one parameter is `form` run through `jit` on concrete arrays."""
-    compiled = jax.jit(lambda form, *arrays: primitive.bind(*arrays, form=form), static_argnums=0)
+    """Has a primitive run through `jit` on concrete arrays."""
+    compiled = jax.jit(lambda own, *arrays: primitive.bind(*arrays, **dict(own)), static_argnums=0)
 
     @primitive.def_impl
-    def evaluate(*arrays: jax.Array, form: Any) -> jax.Array:
+    def evaluate(*arrays: jax.Array, **params: Any) -> jax.Array:
         # On a NaN, `jit` would run its function again without compiling it, and come back here.
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-            out = compiled(form, *arrays)
+            out = compiled(tuple(params.items()), *arrays)
         for kind, setting, test in (
             ("nan", jax.debug_nans, jnp.isnan),
             ("inf", jax.debug_infs, jnp.isinf),

@@ -1,4 +1,4 @@
-"""All that we assume about the parts of JAX that it doesn't document.
+"""What we assume about the parts of JAX that it doesn't document, but for its partitioner.
 
 tests/util/test_jax_internals.py has a test for each assumption, so a change in JAX fails by name.
 """
@@ -7,9 +7,8 @@ import contextlib
 import functools
 import itertools
 import math
-import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,13 +19,9 @@ from jax import lax
 from jax._src import (
     checkify,  # It has no public way to give a primitive a rule.
     config,  # Only here does a lowering see `compute_on`, and a cache's setting have a context.
-    core,  # A partitioner's program is lowered with its axis names bound.
     util,  # It lists the kinds of parameter that JAX's caches don't keep alive.
-    xla_bridge,  # It tells a partitioner of each plugin that is loaded.
 )
 from jax._src.interpreters import ad  # A public transpose rule can't see the running sum.
-from jax._src.interpreters.mlir import build_mlir_module_helper, custom_call  # For a partitioner.
-from jax._src.lib import xla_client  # It has the partitioners' registry.
 from jax.extend.core import (
     ClosedJaxpr,
     Jaxpr,
@@ -37,7 +32,6 @@ from jax.extend.core import (
     primitives,
     set_current_trace,
 )
-from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
 
@@ -142,151 +136,9 @@ def frames(ctx: mlir.LoweringRuleContext) -> list[tuple[str, int]]:
     return [(frame.file_name, frame.line_num) for frame in ctx.traceback.frames]
 
 
-def primitive_name(op: Any) -> str:
-    """Of the equation that an operation of a lowered module comes from."""
-    found = re.search(r'"(?:[^"]*/)?(\w+):?"', str(op.location))
-    return found[1] if found else op.name.partition(".")[2]
-
-
-# XLA's partitioner
-#
-# This is the hook behind `custom_partitioning`, which itself won't do: it writes an address into
-# the program, so the persistent cache never hits, and it makes every program with our primitive,
-# sharded or not, refuse abstract meshes and more than one mesh.
-
-Places = tuple[int, ...]
-"""For each device, which part of an axis it has."""
-Tiling = tuple[Places, ...]
-"""For each axis of an array, its places."""
-
-
-def partitioned_mesh(
-    ctx: mlir.LoweringRuleContext,
-) -> tuple[jax.sharding.AbstractMesh, tuple[str, ...]]:
-    """A mesh of the program's devices, and those of its axes that the partitioner splits over."""
-    context: Any = ctx.module_context.axis_context
-    if not isinstance(context, mlir.SPMDAxisContext):
-        return jax.sharding.AbstractMesh((context.num_devices,), ("devices",)), ("devices",)
-    names = context.mesh.axis_names
-    mesh = jax.sharding.AbstractMesh(context.mesh.axis_sizes, names)
-    return mesh, tuple(name for name in names if name not in context.manual_axes)
-
-
-def sharding_rule(
-    operands: Sequence[Sequence[Sequence[str]]],
-    result: Sequence[Sequence[str]],
-    sizes: Mapping[str, int],
-    summed: Iterable[str],
-) -> Any:
-    """Shardy's rule for an einsum. Each array's axes are lists of factors, the major first."""
-    used = {factor for array in (*operands, result) for axis in array for factor in axis}
-    numbers = {factor: number for number, factor in enumerate(sorted(used))}
-
-    def mapping(array: Sequence[Sequence[str]]) -> Any:
-        axes = [sdy.DimMappingAttr.get([numbers[factor] for factor in axis]) for axis in array]
-        return sdy.TensorMappingAttr.get(axes)
-
-    return sdy.OpShardingRuleAttr.get(
-        factor_sizes=[sizes[factor] for factor in numbers],
-        operand_mappings=list(map(mapping, operands)),
-        result_mappings=[mapping(result)],
-        reduction_factors=sorted(numbers[factor] for factor in summed if factor in used),
-        is_custom=True,
-    )
-
-
-def partitioned_call(
-    ctx: mlir.LoweringRuleContext, target: str, key: str, operands: Sequence[Any], rule: Any
-) -> Sequence[Any]:
-    """An operation that the partitioner of this target will replace."""
-    out: Any = ctx.avals_out and ctx.avals_out[0]
-    types = [mlir.ir.RankedTensorType.get(out.shape, mlir.dtype_to_ir_type(out.dtype))]
-    more = {"sdy.sharding_rule": rule}
-    return custom_call(
-        target, result_types=types, operands=operands, backend_config=key, extra_attributes=more
-    ).results
-
-
 def kept_out_of_the_cache() -> contextlib.AbstractContextManager[Any]:
     """What is compiled meanwhile isn't stored on disk. A hit there would skip the partitioner."""
     return config.persistent_cache_min_compile_time_secs(math.inf)
-
-
-def device_program(
-    fn: Callable[..., Any], types: Sequence[Any], mesh: jax.sharding.AbstractMesh, platform: str
-) -> bytes:
-    """What a partitioner returns: `fn`, lowered for one device. It may `psum` over the mesh."""
-    no_mesh = jax.sharding.AbstractMesh((), ())
-    with jax.sharding.use_abstract_mesh(no_mesh), jax.disable_jit(False):
-        jaxpr = jax.make_jaxpr(fn, axis_env=list(mesh.shape.items()))(*types)
-        context = mlir.SPMDAxisContext(mesh, frozenset(mesh.axis_names))  # type: ignore[arg-type]
-        with core.extend_axis_env_nd(mesh.shape.items()):
-            module = build_mlir_module_helper(
-                jaxpr, name="shard", platforms=[platform], backend=None, axis_context=context
-            )
-    return mlir.module_to_bytecode(module)
-
-
-def _tiling(sharding: Any, ndim: int, devices: int) -> Tiling:
-    if sharding is None or not sharding.is_tiled():
-        return ((0,) * devices,) * ndim
-    tiles = np.argsort(sharding.tile_assignment_devices())
-    if len(tiles) != devices:
-        raise RuntimeError(f"XLA splits over {len(tiles)} devices, where JAX said {devices}.")
-    places = np.unravel_index(tiles, sharding.tile_assignment_dimensions())
-    return tuple(tuple(axis.tolist()) for axis in places[:ndim])
-
-
-def _sharding(tiling: Tiling) -> Any:
-    counts = [max(places) + 1 for places in tiling]
-    if math.prod(counts) == 1:
-        return xla_client.HloSharding.replicate()
-    proto, replicas = xla_client.OpSharding(), len(tiling[0]) // math.prod(counts)
-    proto.type = xla_client.OpSharding.Type.OTHER
-    proto.tile_assignment_dimensions = [*counts, replicas] if replicas > 1 else counts
-    proto.tile_assignment_devices = np.lexsort(tiling[::-1]).tolist()
-    proto.replicate_on_last_tile_dim = replicas > 1
-    return xla_client.HloSharding.from_proto(proto)
-
-
-def register_partitioner(
-    target: str,
-    count_devices: Callable[[str], int],
-    partition: Callable[[str, tuple[Tiling, ...], Tiling], tuple[bytes, Sequence[Tiling], Tiling]],
-) -> None:
-    """Has XLA replace each `partitioned_call` by a `device_program`, while it compiles.
-
-    Args:
-        count_devices: Of the call with this key. Inside a `shard_map` the devices are numbered
-            anew for each of its shards, in an order that XLA keeps to itself.
-        partition: Takes the key, and the tilings of the operands and the result. It returns the
-            program and the tilings that this has, to and from which XLA then moves the arrays.
-    """
-
-    def callback(shapes: Any, shardings: Any, out_shape: Any, out: Any, raw_key: bytes) -> Any:
-        key, shardings = raw_key.decode(), [*shardings, out]
-        given = [
-            _tiling(sharding, len(shape.dimensions()), count_devices(key))
-            for sharding, shape in zip(shardings, [*shapes, out_shape], strict=True)
-        ]
-        program, operands, result = partition(key, tuple(given[:-1]), given[-1])
-        # XLA's own sharding may list the replicas in another order, and would then move the array.
-        *wanted, returned = (
-            sharding if new == old and any(map(any, old)) else _sharding(new)
-            for sharding, old, new in zip(shardings, given, [*operands, result], strict=True)
-        )
-        return program, wanted, returned
-
-    register = functools.partial(
-        xla_client.register_custom_call_partitioner,
-        name=target,
-        partition=callback,
-        # Only GSPMD, Shardy's predecessor, asks these two.
-        prop_user_sharding=lambda sharding, shape, key: sharding,
-        infer_sharding_from_operands=lambda shapes, shardings, out_shape, key: None,
-    )
-    register()
-    xla_bridge.register_plugin_callbacks(register)
 
 
 # What XLA does on a CPU
@@ -294,6 +146,8 @@ def register_partitioner(
 
 MULTIPLIES_BF16_IN_PLACE = jax.__version_info__ >= (0, 12)
 """In any dot, with AMX if there is any. Before that, `safe_dot` has to widen the operands."""
+SUMS_NESTED_BROADCASTS = jax.__version_info__ >= (0, 11)
+"""Before that, a multiply and sum is wrong if it reads a broadcast that was behind a barrier."""
 
 
 # Other interpreters of jaxprs
@@ -366,14 +220,15 @@ def checkify_as_dot(primitive: Primitive, lookups: Callable[..., object]) -> Non
     _register_check(primitive, rule)
 
 
-def checkify_as(primitive: Primitive, expand: Callable[..., list[Any]]) -> None:
+def checkify_as(primitive: Primitive, expand: Callable[..., Any]) -> None:
     """Makes `checkify` check `expand`, which takes the primitive's arguments, in its place."""
 
     def rule(
         context: Any, error: Any, enabled: Any, *arrays: Any, **params: Any
     ) -> tuple[Any, Any]:
         expanded = trace(lambda *arrays: expand(*arrays, **params), *map(jax.typeof, arrays))
-        return checkify.checkify_jaxpr(*context, expanded, enabled, error, *arrays)
+        error, out = checkify.checkify_jaxpr(*context, expanded, enabled, error, *arrays)
+        return error, out if primitive.multiple_results else out[0]
 
     _register_check(primitive, rule)
 
@@ -422,7 +277,7 @@ def with_body(jaxpr: Any, **changes: Any) -> Any:
     return jaxpr.replace(jaxpr=body) if isinstance(jaxpr, ClosedJaxpr) else body
 
 
-def _wide_enough(avals: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+def wide_enough(avals: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
     """A jaxpr may hold 64-bit arrays from an `enable_x64` that has ended."""
     wide = ("float64", "int64", "uint64", "complex128")
     if jax.enable_x64.value or not any(str(getattr(aval, "dtype", "")) in wide for aval in avals):
@@ -432,12 +287,12 @@ def _wide_enough(avals: Iterable[Any]) -> contextlib.AbstractContextManager[Any]
 
 def trace(fn: Callable[..., Any], *avals: Any) -> Any:
     """The closed jaxpr of `fn` for operands of a jaxpr."""
-    with _wide_enough(avals), jax.disable_jit(False):
+    with wide_enough(avals), jax.disable_jit(False):
         return jax.make_jaxpr(fn)(*avals)
 
 
 def evaluate(closed: Any, *args: Any) -> list[Any]:
-    with _wide_enough(var.aval for var in opened(closed).invars):
+    with wide_enough(var.aval for var in opened(closed).invars):
         return jaxpr_as_fun(closed)(*args)
 
 
@@ -457,6 +312,12 @@ def _empty() -> Any:
         pass
 
     return jax.make_jaxpr(deferred)()
+
+
+def in_name_scope(eqn: JaxprEqn, name: str) -> JaxprEqn:
+    """As if it had been traced under `jax.named_scope(name)`."""
+    source = eqn.source_info
+    return eqn.replace(source_info=source.replace(name_stack=source.name_stack.extend(name)))
 
 
 def live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:

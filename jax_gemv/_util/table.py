@@ -23,11 +23,13 @@ def as_html(header: Sequence[str], rows: Rows) -> str:
 class Tabular:
     """Prints as the table that `_table` gives."""
 
+    _footer = ""
+
     def _table(self) -> tuple[Sequence[str], Rows]:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return as_text(*self._table())
+        return f"{as_text(*self._table())}\n{self._footer}".rstrip()
 
     def _repr_html_(self) -> str:
-        return as_html(*self._table())
+        return as_html(*self._table()) + html.escape(self._footer)

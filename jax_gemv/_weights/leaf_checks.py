@@ -120,6 +120,6 @@ def leaf_that_is_not_finite(leaves: Leaves, format: Format) -> str | None:
 
 def _is_finite(values: np.ndarray) -> bool:
     """By the bits, since NumPy is slow on narrow floats."""
-    unsigned, limits = f"u{values.itemsize}", jnp.finfo(values.dtype)
-    magnitudes = values.view(unsigned) & 2 ** (limits.nexp + limits.nmant) - 1
-    return bool(magnitudes.max(initial=0) <= np.asarray(limits.max, values.dtype).view(unsigned))
+    unsigned, info = f"u{values.itemsize}", jnp.finfo(values.dtype)
+    magnitudes = values.view(unsigned) & 2 ** (info.nexp + info.nmant) - 1
+    return bool(magnitudes.max(initial=0) <= np.asarray(info.max, values.dtype).view(unsigned))

@@ -15,18 +15,20 @@ from jax_gemv._accelerate.rewriting.scope import Scope
 from jax_gemv._accelerate.views import lookups, products, steps
 from jax_gemv._accelerate.views.lookups import Lookup
 from jax_gemv._accelerate.views.view import View, Views
+from jax_gemv._composites.composite import Composite, composite_p
 from jax_gemv._product.dot_equation import form_of, is_small_side, vectors_dtype
-from jax_gemv._product.explaining.left_alone import left_alone_p, left_alone_plan
+from jax_gemv._product.explaining.untaken import untaken_p, untaken_plan
 from jax_gemv._product.form import WEIGHTS, Form, Operands
-from jax_gemv._product.gram import GramForm, gram_p, two_products
 from jax_gemv._product.primitive import product_p
 from jax_gemv._product.sharding.explicit import explicit_axes
 from jax_gemv._product.xla.fallback import NoKernel
 from jax_gemv._product.xla.safe_dot import needs_care, safe_dot
-from jax_gemv._util.jax_internals import opened, with_body
+from jax_gemv._runtime import settings
+from jax_gemv._util.jax_internals import in_name_scope, opened, with_body
 from jax_gemv._weights.dequantization import dequantized_structure
 
 _LOOKUPS = (lax.gather_p, lax.dynamic_slice_p, lax.slice_p)
+_OTHER_PRODUCTS = ("ragged_dot_general", "conv_general_dilated")
 _UPDATES = (lax.dynamic_update_slice_p, lax.scatter_p, lax.scatter_add_p)
 
 
@@ -64,8 +66,10 @@ def _add(eqn: JaxprEqn, scope: Scope) -> None:
         _dot(eqn, scope)
     elif eqn.primitive is product_p:
         _product(eqn, scope)
-    elif eqn.primitive is gram_p:
-        _gram(eqn, scope)
+    elif eqn.primitive is composite_p:
+        _composite(eqn, scope)
+    elif eqn.primitive.name in _OTHER_PRODUCTS:
+        _leave_alone(eqn, scope, f"no kernel computes a {eqn.primitive.name}")
     elif eqn.primitive is deferred_p:  # From an `accelerate` inside this one.
         _add(eqn.params["call"].equation(eqn), scope)
     elif eqn.primitive in _LOOKUPS:
@@ -136,13 +140,13 @@ def _product(eqn: JaxprEqn, scope: Scope) -> None:
     scope.eqns.append(eqn)
 
 
-def _gram(eqn: JaxprEqn, scope: Scope) -> None:
-    """On a view it is taken apart, and `gram_pairs.fuse` joins its products again where it can."""
-    form, view = eqn.params["form"], scope.view_of(eqn.invars[0])
-    if view is None or form.kernel or (view.source is eqn.invars[0] and view.label is None):
+def _composite(eqn: JaxprEqn, scope: Scope) -> None:
+    """On a view it is taken apart, and `gram_pairs` joins its products again where it can."""
+    op, view = eqn.params["op"], scope.view_of(eqn.invars[0])
+    if view is None or op.kernel or (view.source is eqn.invars[0] and view.label is None):
         scope.eqns.append(eqn)
         return
-    for step in scope.traced(eqn, _two_products, form, *eqn.invars):
+    for step in scope.traced(eqn, _expanded, op, *eqn.invars):
         if (view := steps.follow(step, scope.view_of)) is not None:
             scope.views[step.outvars[0]] = view
         _add(step, scope)
@@ -208,8 +212,8 @@ def _is_sharded(eqn: JaxprEqn) -> bool:
     return any(explicit_axes(_aval(atom).sharding.mesh) for atom in (*eqn.invars, *eqn.outvars))
 
 
-def _two_products(form: GramForm, *operands: jax.Array) -> jax.Array:
-    return two_products(*operands, form=form)
+def _expanded(op: Composite, *operands: jax.Array) -> jax.Array:
+    return op.expand(*operands)
 
 
 def _as_written(eqn: JaxprEqn, scope: Scope, form: Form, matrix: int) -> None:
@@ -226,16 +230,17 @@ def _widened(dtype: Any, x: jax.Array) -> jax.Array:
 
 
 def _leave_alone(eqn: JaxprEqn, scope: Scope, why: str) -> None:
-    plan = left_alone_plan(eqn, why)
-    dot = eqn if plan is None else eqn.replace(outvars=[Var(eqn.outvars[0].aval)])
-    lhs, rhs = map(_aval, eqn.invars)
-    if needs_care(lhs, rhs, eqn.params["precision"]):
-        scope.emit(dot, _safe_dot, tuple(eqn.params.items()), *eqn.invars)
+    notes = []
+    if settings.explanation.value is not None:
+        plan, out = untaken_plan(eqn, why), Var(eqn.outvars[0].aval)
+        notes = [eqn.replace(primitive=untaken_p, invars=[out], params={"plan": plan})]
+        eqn = in_name_scope(eqn.replace(outvars=[out]), plan._tag)
+    lhs, rhs = map(_aval, eqn.invars[:2])
+    if eqn.primitive is lax.dot_general_p and needs_care(lhs, rhs, eqn.params["precision"]):
+        scope.emit(eqn, _safe_dot, tuple(eqn.params.items()), *eqn.invars)
     else:
-        scope.eqns.append(dot)
-    if plan is not None:
-        note = eqn.replace(primitive=left_alone_p, invars=[*dot.outvars], params={"plan": plan})
-        scope.eqns.append(note)
+        scope.eqns.append(eqn)
+    scope.eqns += notes
 
 
 def _safe_dot(params: Any, lhs: jax.Array, rhs: jax.Array) -> jax.Array:

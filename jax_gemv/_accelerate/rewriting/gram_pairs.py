@@ -17,8 +17,9 @@ from jax.extend.core import JaxprEqn, Literal, primitives
 
 from jax_gemv._accelerate.rewriting.body import Stage
 from jax_gemv._accelerate.rewriting.scope import Scope, inlined
+from jax_gemv._composites.gram import Gram
+from jax_gemv._composites.gram_factors import Factor
 from jax_gemv._product.form import GAINS, Form, align, cast, only, sum_dtype, without
-from jax_gemv._product.gram import Factor, GramForm, gram
 from jax_gemv._product.lowering.folding import cast_can_be_skipped
 from jax_gemv._product.primitive import product_p
 from jax_gemv._product.sharding.explicit import explicit_axes
@@ -239,9 +240,9 @@ def _multiply(pair: _Pair, a: jax.Array, x: jax.Array, factors: list[jax.Array])
         factor = jnp.reshape(factor, (1,)).astype(pair.dtype)
         return factor.conj() if is_mirrored != scaling.conjugated else factor
 
-    form = GramForm(first.precision, None, tuple(scaling.how for scaling in pair.scalings))
+    gram = Gram(first.precision, None, tuple(scaling.how for scaling in pair.scalings))
     factors = list(map(arranged, pair.scalings, factors))
-    out = gram(a.reshape(shape(*batch, free, summed)), x, factors, form)
+    out = gram(a.reshape(shape(*batch, free, summed)), x, *factors)
     out = out.conj() if is_mirrored else out
     out = -out if pair.negates else out
     out = align(out.reshape(shape(*front, *summed)), front + summed, pair.out_axes)

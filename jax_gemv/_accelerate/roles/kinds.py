@@ -4,13 +4,13 @@ import math
 from typing import NamedTuple
 
 from jax_gemv._accelerate.roles.dataflow import Step, Value
-from jax_gemv._product.gram import gram_p
+from jax_gemv._composites.composite import composite_p
 from jax_gemv._product.primitive import product_p
 
 _PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
-_PRODUCTS |= {product_p.name, gram_p.name}
+_PRODUCTS |= {product_p.name, composite_p.name}
 _MOVES = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "neg"}
-_MOVES |= {"copy", "name", "stop_gradient", "jax_gemv_left_alone"}
+_MOVES |= {"copy", "name", "stop_gradient", "jax_gemv_untaken"}
 _PLACEMENTS = {"reshard", "sharding_constraint", "device_put", "shard_map", "pvary"}
 _SLICES = {"slice", "dynamic_slice", "gather", "split", "unstack"}
 _REDUCTIONS = {"reduce", "reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin"}

@@ -10,7 +10,9 @@ _ON_CPU = (*cpu.KERNELS, cpu_sweeps.SYMMETRIC, cpu_sweeps.GRAM)
 NAMES = sorted({kernel.name for kernel in _ON_CPU} | {kernel.name for kernel in cuda.KERNELS})
 
 
-def kernels_of(device: Cpu | Gpu) -> tuple[Kernel[Any], ...]:
+def kernels_of(device: Cpu | Gpu, structure: str = "general") -> tuple[Kernel[Any], ...]:
+    if structure == "gram":
+        return cpu_sweeps.GRAM, cpu_sweeps.TWO_PRODUCTS
     return _ON_CPU if isinstance(device, Cpu) else cuda.KERNELS
 
 

@@ -1,5 +1,6 @@
 """What the heuristic needs to know about a kernel."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -25,10 +26,10 @@ class Launch:
 
     params: Mapping[str, int]
     """What C++ gets as `Call::launch`, and what tuning files store."""
-    seconds: float
-    """The cost model's estimate, which ranks it against every other kernel's launches."""
     note: str
-    """A few words for `Plan.reason`: what this launch does and what bounds it."""
+    """A few words for `Plan.reason`: what this launch does."""
+    seconds: float = math.nan
+    """On a GPU, the cost model's estimate, which ranks it among all kernels' launches."""
     scratch_bytes: int = 0
 
 
@@ -38,7 +39,7 @@ class Kernel(Generic[D]):
     refusal: Callable[[Problem, D], str | None]
     """Why it can't serve, to follow "kernel 'name' ": "needs float32, but a is bfloat16"."""
     launches: Callable[[Problem, D], Iterable[Launch]]
-    """Those that the heuristic ranks; at least one whenever there is no refusal."""
+    """At least one whenever there is no refusal. On a CPU, the best comes first."""
     restore: Callable[[Problem, D, Mapping[str, int]], Launch | None]
     """The launch with these parameters, however it ranks, or None if it isn't safe and accurate."""
 
@@ -52,7 +53,7 @@ def restore_xla(
         if params not in (XLA_DOT, XLA_SWAPPED_DOT, XLA_MULTIPLY_SUM):
             return None
         listed = list(launches(problem, device))
-        unlisted = Launch(params, listed[0].seconds, "another of XLA's forms")
+        unlisted = Launch(params, "another of XLA's forms", listed[0].seconds)
         return next((launch for launch in listed if launch.params == params), unlisted)
 
     return restore

@@ -1,6 +1,5 @@
 """The CPU's kernels: what each serves, and how to cut a product into boxes."""
 
-import math
 from collections.abc import Iterator, Mapping
 
 from jax_gemv._planning.kernels.base import (
@@ -11,43 +10,36 @@ from jax_gemv._planning.kernels.base import (
     Launch,
     restore_xla,
 )
-from jax_gemv._planning.kernels.cpu_cost import seconds, work_seconds
-from jax_gemv._planning.kernels.cpu_terms import (
-    CACHED_BYTES,
-    FLOAT,
-    INTEGER,
-    LATE_SCALE,
-    MAX_VECTORS,
-    METHODS,
-    Terms,
-    box_terms,
-    panel_terms,
-    xla_terms,
-)
 from jax_gemv._planning.problem import Problem
 from jax_gemv._runtime.devices import Cpu
 from jax_gemv._util.integers import ceil_div, power_of_two_within, round_up
 from jax_gemv._weights.formats import BLOCK, FORMATS
 
 # The limits that src/cpu/box.h and boxes.cc check.
+MAX_VECTORS = 16
 MAX_SUMS = 32768
 MAX_PANEL_VECTORS = 256
 MAX_PANEL_SUMS = 163840
 MAX_SLICES = 256
 MAX_PARAMETER = 2**63 - 1
 
+FLOAT, LATE_SCALE, INTEGER = range(3)
+"""The values of `cpu_dot`'s launch parameter `method`, as `DotMethod` in src/cpu/box.h."""
+_METHOD_NOTES = {FLOAT: "", LATE_SCALE: ", in sums of codes", INTEGER: ", in integers"}
+METHOD_VECTORS = {LATE_SCALE: 1, INTEGER: 2}
+"""Measured: these decode a weight again for each vector, so with more, floats are faster."""
 _NARROW = ("int4", "uint4", "uint2", "uint3", "uint5", "uint6", "table4")
 INTEGER_PACKINGS = {"portable": (), "avx2": _NARROW, "avx512": (*_NARROW, "int8", "uint8")}
 """What each instruction set multiplies in integers, as `kHasIntegerMethod` in C++."""
 LATE_SCALE_PACKINGS = ("int8", "int4", "float8_e4m3fn")
 """As `kHasLateScaleMethod`. It is compiled only where the integer method isn't."""
 
-SHORTEST_BOX_SECONDS = 25e-6
-"""Measured: a shorter box loses over 1% to starting its streams from memory."""
+BOX_WORK = 600_000
+"""Measured: a box with less `work`, some 25 µs, loses over 1% to starting its streams."""
 BOXES_PER_THREAD = 16
 """Derived: with this many, a thread that falls behind delays the end by a few percent."""
-THREAD_SECONDS = 2e-6
-"""Derived: the least work for a thread, at over twice the measured cost of handing it over."""
+THREAD_WORK = 50_000
+"""Derived: the least `work` for a thread, some 2 µs, which is over twice the cost of waking it."""
 OUTPUTS_MULTIPLE = 12
 """Derived: every tile's height divides it."""
 SLICE_DEPTH = 16384
@@ -64,18 +56,6 @@ COPYING_OUTPUTS = 16
 """Measured: copying a vector takes about as long as multiplying it by so many outputs' weights."""
 STRAGGLING = 0.2
 """Derived: the share of a box by which the last thread ends late, if the threads' speeds vary."""
-LARGE_COPY_BYTES = 1 << 20
-"""The heuristic never lets XLA write out so much of a matrix, whatever time that would save."""
-MEMORY_BOUND_BYTES = 2 << 20
-"""Derived: a larger matrix doesn't stay in a core's own caches."""
-XLA_VECTORS = 128
-"""With more, it is a product of matrices, which is XLA's job wherever XLA reads `a` as it lies."""
-XLA_COLUMNS = 8
-"""Measured: XLA unrolls rows as short as this, where the kernels pad them to a block."""
-AMX_VECTORS = 12
-"""Measured: from so many on, XLA's matrix units are ahead in both layouts."""
-SECOND_CHOICE = 1.1
-"""Ranks a launch behind the usual one, so that only `autotune` picks it."""
 
 
 def _split(size: int, parts: int, multiple: int = 1) -> int:
@@ -103,13 +83,21 @@ def methods_of(p: Problem, cpu: Cpu) -> tuple[int, ...]:
     return (LATE_SCALE, FLOAT) if packing in LATE_SCALE_PACKINGS else (FLOAT,)
 
 
-def _params(
-    p: Problem, work: float, threads: int, most_vectors: int, finer: int = 1
-) -> dict[str, int]:
+def work(p: Problem) -> int:
+    """In multiply-adds. Reading and decoding a weight counts as one for each byte, or as two."""
+    weights = p.batch * p.rows * round_up(p.columns, BLOCK)
+    return weights * (p.vectors * _sum_floats(p) + max(p.format.bits // 8, 2))
+
+
+def threads_for(p: Problem, cpu: Cpu) -> int:
+    return max(1, min(cpu.threads, work(p) // THREAD_WORK))
+
+
+def _params(p: Problem, threads: int, most_vectors: int, finer: int = 1) -> dict[str, int]:
     vectors = _split(p.vectors, ceil_div(p.vectors, most_vectors))
     depth = _depth(p, vectors)
     others = p.batch * ceil_div(p.vectors, vectors) * ceil_div(p.depth, depth)
-    per_thread = max(1, min(BOXES_PER_THREAD, int(work / threads / SHORTEST_BOX_SECONDS)))
+    per_thread = max(1, min(BOXES_PER_THREAD, work(p) // threads // BOX_WORK))
     wanted = threads * (1 if p.transposed or threads == 1 else per_thread)
     multiple = BLOCK if p.transposed else OUTPUTS_MULTIPLE
     widest = MAX_SUMS // vectors // multiple * multiple
@@ -118,41 +106,30 @@ def _params(
     return {"threads": threads, "vectors": vectors, "outputs": outputs, "depth": depth}
 
 
-def threads_for(terms: Terms, cpu: Cpu) -> int:
-    return max(1, min(cpu.threads, int(work_seconds(terms, cpu.isa) / THREAD_SECONDS)))
-
-
-def _box_seconds(p: Problem, cpu: Cpu) -> dict[int, float]:
-    """By method."""
-    methods = (FLOAT,) if p.transposed else methods_of(p, cpu)
-    return {method: seconds(box_terms(p, method), cpu.isa) for method in methods}
-
-
 def _launches(p: Problem, cpu: Cpu) -> Iterator[Launch]:
-    """The usual launch of each method, then those that may beat the best on another processor."""
-    times = _box_seconds(p, cpu)
-    best = min(times, key=times.__getitem__)
-    terms = box_terms(p, best)
-    work, threads = work_seconds(terms, cpu.isa), threads_for(terms, cpu)
+    """The usual launch of each method, the best first. Then others for `autotune` to try."""
+    methods = (FLOAT,) if p.transposed else methods_of(p, cpu)
+    if p.vectors > METHOD_VECTORS.get(methods[0], 0):
+        methods = methods[::-1]
 
-    def launch(params: dict[str, int], method: int, factor: float, note: str) -> Launch:
-        return Launch(
-            params if p.transposed else params | {"method": method}, times[method] * factor, note
-        )
+    def launch(params: dict[str, int], method: int, note: str) -> Launch:
+        return Launch(params if p.transposed else params | {"method": method}, note)
 
-    usual = _params(p, work, threads, MAX_VECTORS)
-    for method in times:
-        note = f"reads the matrix once for every {MAX_VECTORS} vectors"
-        yield launch(usual, method, 1, f"{note}, in {METHODS[method]}" if method else note)
-    others = {"one thread": _params(p, work, 1, MAX_VECTORS)}
-    if work > SHORTEST_BOX_SECONDS:
+    threads = threads_for(p, cpu)
+    usual = _params(p, threads, MAX_VECTORS)
+    passes = ceil_div(p.vectors, MAX_VECTORS)
+    note = f"reads the matrix {'once' if passes == 1 else f'{passes} times'}"
+    for method in methods:
+        yield launch(usual, method, note + _METHOD_NOTES[method])
+    others = {"one thread": _params(p, 1, MAX_VECTORS)}
+    if work(p) > BOX_WORK:
         others = {
-            "smaller boxes": _params(p, work, threads, MAX_VECTORS, finer=4),
-            "fewer vectors at a time": _params(p, work, threads, MAX_VECTORS // 4),
+            "smaller boxes": _params(p, threads, MAX_VECTORS, finer=4),
+            "fewer vectors at a time": _params(p, threads, MAX_VECTORS // 4),
         }
     for note, params in others.items():
         if params != usual:
-            yield launch(params, best, SECOND_CHOICE, note)
+            yield launch(params, methods[0], note)
 
 
 def _sum_floats(p: Problem) -> int:
@@ -185,8 +162,7 @@ def _panel_params(p: Problem, threads: int) -> dict[str, int]:
 
 
 def _panel_launches(p: Problem, cpu: Cpu) -> Iterator[Launch]:
-    terms, note = panel_terms(p), "decodes each panel of the matrix once for many vectors"
-    yield Launch(_panel_params(p, threads_for(terms, cpu)), seconds(terms, cpu.isa), note)
+    yield Launch(_panel_params(p, threads_for(p, cpu)), "decodes each panel of the matrix once")
 
 
 def _is_box(p: Problem, params: Mapping[str, int], most_vectors: int, most_sums: int) -> bool:
@@ -213,60 +189,22 @@ def launch_from(problem: Problem, cpu: Cpu, params: Mapping[str, int]) -> Launch
         return None
     if not _is_box(problem, box, MAX_VECTORS, MAX_SUMS):
         return None
-    return Launch(dict(params), _box_seconds(problem, cpu)[method], "a tuned launch")
+    return Launch(dict(params), "a tuned launch")
 
 
 def _panel_launch_from(problem: Problem, cpu: Cpu, params: Mapping[str, int]) -> Launch | None:
     if not _is_box(problem, params, MAX_PANEL_VECTORS, MAX_PANEL_SUMS):
         return None
-    return Launch(dict(params), seconds(panel_terms(problem), cpu.isa), "a tuned launch")
-
-
-def _our_seconds(p: Problem, cpu: Cpu) -> float:
-    panel = seconds(panel_terms(p), cpu.isa) if p.vectors > 1 else math.inf
-    return min(panel, *_box_seconds(p, cpu).values())
-
-
-def is_memory_bound(p: Problem) -> bool:
-    """Whether the kernel that reads the fewest bytes wins, on any processor and at any prices."""
-    return p.vectors <= 2 and p.columns >= 256 and p.matrix_bytes >= MEMORY_BOUND_BYTES * p.batch
-
-
-def runs_on_amx(p: Problem, cpu: Cpu) -> bool:
-    """Whether XLA's dot does, reading the matrix as it lies."""
-    is_bf16 = p.format.name == p.x_dtype == "bfloat16"
-    is_interleaved = p.batch > 1 and p.matrix_stride < p.rows * p.row_stride
-    is_copied = p.in_place or p.cutoff or is_interleaved
-    return cpu.xla_has_amx and is_bf16 and p.vectors > 1 and not is_copied
-
-
-def _is_unrolled_by_xla(p: Problem) -> bool:
-    """Down the columns, XLA is ahead only while the matrix stays in the cache."""
-    return p.columns <= XLA_COLUMNS and (not p.transposed or p.matrix_bytes <= CACHED_BYTES)
+    return Launch(dict(params), "a tuned launch")
 
 
 def _xla_launches(p: Problem, cpu: Cpu) -> Iterator[Launch]:
-    ours, copies = _our_seconds(p, cpu), p.in_place or p.cutoff or p.format.name != p.sum_dtype
-    forms = (XLA_DOT, XLA_SWAPPED_DOT) if p.vectors > 1 else (XLA_DOT,)
-    times = [seconds(xla_terms(p, form is XLA_SWAPPED_DOT), cpu.isa) for form in forms]
-    times[1:] = [time * SECOND_CHOICE for time in times[1:]]  # In doubt, `jnp`'s order stays.
-    factor = 1.0
-    if runs_on_amx(p, cpu) and p.vectors >= AMX_VECTORS:
-        factor = min(factor, ours / SECOND_CHOICE / min(times))
-    elif is_memory_bound(p) or (copies and p.weights * 4 * _sum_floats(p) >= LARGE_COPY_BYTES):
-        factor = max(factor, ours * SECOND_CHOICE / min(times))
-    elif not copies and (p.vectors > XLA_VECTORS or _is_unrolled_by_xla(p)):
-        factor = min(factor, ours / SECOND_CHOICE / min(times))
-    for form, time in zip(forms, times, strict=True):
-        yield Launch(form, time * factor, "a dot, best for small matrices and for many vectors")
+    yield Launch(XLA_DOT, "a dot")
+    if p.vectors > 1:
+        yield Launch(XLA_SWAPPED_DOT, "a dot with its operands swapped")
     # Never the first choice: XLA fuses a chain of these, and then computes each link many times.
     if p.vectors <= MAX_VECTORS:
-        yield Launch(XLA_MULTIPLY_SUM, min(times) * factor * SECOND_CHOICE, "a multiply and a sum")
-
-
-def best_seconds(p: Problem, cpu: Cpu) -> float:
-    """Of a general product, on whatever is fastest."""
-    return min(_our_seconds(p, cpu), *(launch.seconds for launch in _xla_launches(p, cpu)))
+        yield Launch(XLA_MULTIPLY_SUM, "a multiply and a sum")
 
 
 def _dot_refusal(p: Problem, cpu: Cpu) -> str | None:

@@ -1,19 +1,9 @@
 """The CPU kernels that use each weight twice: for symmetric matrices, and for Gram products."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from jax_gemv._planning.kernels.base import Kernel, Launch
-from jax_gemv._planning.kernels.cpu import (
-    MAX_SLICES,
-    MAX_VECTORS,
-    SECOND_CHOICE,
-    best_seconds,
-    is_memory_bound,
-    threads_for,
-)
-from jax_gemv._planning.kernels.cpu_cost import seconds
-from jax_gemv._planning.kernels.cpu_terms import SQUARE, sweep_terms
+from jax_gemv._planning.kernels.cpu import MAX_PARAMETER, MAX_SLICES, MAX_VECTORS, threads_for
 from jax_gemv._planning.problem import Problem
 from jax_gemv._runtime.devices import Cpu
 from jax_gemv._util.integers import power_of_two_within
@@ -25,45 +15,28 @@ SLICE_ROWS = 65536
 """Derived: a longer slice would add up enough partial sums to weigh in the error bound."""
 GRAM_SLICE_ROWS = 64
 """Measured: setting up a slice takes about as long as a quarter of so many rows."""
-GRAM_PASS_BYTES = 3 << 19
-"""Measured: a pass that touches more leaves the second-level cache, and two products are faster."""
+SQUARE = 96
+"""The side of the squares on the diagonal, as `kSquare` in C++."""
 PARTIAL_SUMS_SHARE = 0.1
 """Derived: the most that the slices' sums, which stay in the cache, may add to the matrix."""
 
 
-def _slices(p: Problem) -> int:
-    """They set the order of the additions, so they must not depend on the device."""
-    sums_bytes = p.batch * p.vectors * p.depth * FORMATS[p.sum_dtype].bits // 8
-    slices = min(USUAL_SLICES // p.batch, int(PARTIAL_SUMS_SHARE * p.matrix_bytes / sums_bytes))
-    slices = min(slices, p.outputs // (GRAM_SLICE_ROWS if p.structure == "gram" else 2 * SQUARE))
-    return min(max(power_of_two_within(slices), p.outputs // SLICE_ROWS), MAX_SLICES)
-
-
-def _least_pass_bytes(p: Problem) -> int:
-    """Two rows that it multiplies, two that it adds, x and the sums."""
-    return p.depth * (4 * p.format.bits + 2 * p.vectors * FORMATS[p.sum_dtype].bits) // 8
+def _slice_counts(p: Problem) -> range:
+    least = min(max(p.outputs // SLICE_ROWS, 1), MAX_SLICES)
+    most = p.outputs // (GRAM_SLICE_ROWS if p.structure == "gram" else 2 * SQUARE)
+    return range(least, min(max(most, least), MAX_SLICES) + 1)
 
 
 def _launches(p: Problem, cpu: Cpu) -> Iterator[Launch]:
-    terms, note = sweep_terms(p), "reads one triangle"
-    if p.structure == "gram":
-        note = "reads the matrix from memory once for both products"
-    params = {"threads": threads_for(terms, cpu), "slices": _slices(p)}
-    time = seconds(terms, cpu.isa)
-    if p.structure == "gram" and _least_pass_bytes(p) > GRAM_PASS_BYTES:
-        time = max(time, general_seconds(p, cpu) * SECOND_CHOICE)
-    elif is_memory_bound(p):
-        time = min(time, general_seconds(p, cpu) / SECOND_CHOICE)
-    yield Launch(params, time, note)
-
-
-def general_seconds(p: Problem, cpu: Cpu) -> float:
-    """What it takes without these kernels: one product, or for a Gram problem two."""
-    there = replace(p, structure="general")
-    if p.structure != "gram":
-        return best_seconds(there, cpu)
-    back = replace(there, outputs=p.depth, depth=p.outputs, transposed=True)
-    return best_seconds(there, cpu) + best_seconds(back, cpu)
+    """The slices set the order of the additions, so they must not depend on the device."""
+    sums_bytes = p.batch * p.vectors * p.depth * FORMATS[p.sum_dtype].bits // 8
+    slices = min(USUAL_SLICES // p.batch, int(PARTIAL_SUMS_SHARE * p.matrix_bytes / sums_bytes))
+    counts = _slice_counts(p)
+    slices = max(power_of_two_within(min(slices, counts[-1])), counts[0])
+    note = (
+        "reads the matrix once for both products" if p.structure == "gram" else "reads a triangle"
+    )
+    yield Launch({"threads": threads_for(p, cpu), "slices": slices}, note)
 
 
 def _refusal(p: Problem) -> str | None:
@@ -85,10 +58,18 @@ def _gram_refusal(p: Problem, cpu: Cpu) -> str | None:
 
 
 def _restore(p: Problem, cpu: Cpu, params: Mapping[str, int]) -> Launch | None:
-    """There is nothing to tune but the threads, so only the listed launch fits."""
-    (launch,) = _launches(p, cpu)
-    return launch if launch.params == params else None
+    if set(params) != {"threads", "slices"} or not 1 <= params["threads"] <= MAX_PARAMETER:
+        return None
+    return Launch(dict(params), "a tuned launch") if params["slices"] in _slice_counts(p) else None
 
 
 SYMMETRIC = Kernel("cpu_symmetric", _symmetric_refusal, _launches, _restore)
 GRAM = Kernel("cpu_gram", _gram_refusal, _launches, _restore)
+_UNFUSED = Launch({}, "each product is planned apart")
+TWO_PRODUCTS = Kernel[Cpu](
+    "two_products",
+    lambda p, cpu: None,
+    lambda p, cpu: [_UNFUSED],
+    lambda p, cpu, params: None if params else _UNFUSED,
+)
+"""The rival of `cpu_gram`, in the heuristic and in tunings. Users can't name it."""

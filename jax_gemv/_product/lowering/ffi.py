@@ -22,6 +22,7 @@ from jax_gemv._product.form import (
 from jax_gemv._product.lowering.layout import Layout
 from jax_gemv._product.reinterpreted import array_of
 from jax_gemv._product.xla.reference import clamp_index
+from jax_gemv._runtime import settings
 from jax_gemv._runtime.native import target
 
 
@@ -79,10 +80,13 @@ def _call(
     results = [jax.ShapeDtypeStruct(shape, jnp.dtype(problem.out_dtype))]
     if candidate.launch.scratch_bytes:
         results.append(jax.ShapeDtypeStruct((candidate.launch.scratch_bytes,), np.uint8))
-    out, *_ = jax.ffi.ffi_call(target(candidate.kernel), results, input_output_aliases=aliases)(
+    # For an absent GPU, `explain` compiles the program on the CPU, which must know the call's name.
+    is_stand_in = (recorder := settings.explanation.value) is not None and recorder.gpu is not None
+    name = target("cpu_dot" if is_stand_in else candidate.kernel)
+    out, *_ = jax.ffi.ffi_call(name, results, input_output_aliases=aliases)(
         *named.values(),
         kernel=candidate.kernel,
-        launch={name: np.int64(value) for name, value in candidate.launch.params.items()},
+        launch={key: np.int64(value) for key, value in candidate.launch.params.items()},
         operands=" ".join(named),
         format=problem.format.name,
         sum_dtype=problem.sum_dtype,
@@ -117,7 +121,7 @@ def call(operands: Operands, form: Form, layout: Layout, candidate: Candidate) -
     problem, sizes, batch, vectors = layout.problem, layout.sizes, layout.batch, layout.vectors
     more: dict[str, Any] = {}
     if problem.cutoff:
-        more["limits_depth"] = problem.cutoff == "depth"
+        more["cuts_depth"] = problem.cutoff == "depth"
     if candidate.kernel == SYMMETRIC.name:
         more["structure"] = problem.structure
     out = _call(_native(operands, form, layout), problem.outputs, layout, candidate, **more)

@@ -35,17 +35,17 @@ def _size(values: jax.Array) -> jax.Array:
 def _exponent(values: jax.Array) -> jax.Array:
     """That of the power of two at or below each size."""
     size = _size(values)
-    limits = jnp.finfo(size.dtype)
-    biased = (lax.bitcast_convert_type(size, f"int{limits.bits}") >> limits.nmant).astype(np.int32)
-    return jnp.where(biased == 0, _EXPONENT_OF_ZERO, biased - (limits.maxexp - 1))
+    info = jnp.finfo(size.dtype)
+    biased = (lax.bitcast_convert_type(size, f"int{info.bits}") >> info.nmant).astype(np.int32)
+    return jnp.where(biased == 0, _EXPONENT_OF_ZERO, biased - (info.maxexp - 1))
 
 
 def _power_of_two(exponent: jax.Array, dtype: Any) -> jax.Array:
     """Exact, and clamped to the normal numbers."""
-    limits = jnp.finfo(dtype)
-    biased = jnp.clip(exponent, limits.minexp, limits.maxexp - 1) + (limits.maxexp - 1)
-    bits = biased.astype(f"int{limits.bits}") << limits.nmant
-    return lax.bitcast_convert_type(bits, limits.dtype).astype(dtype)
+    info = jnp.finfo(dtype)
+    biased = jnp.clip(exponent, info.minexp, info.maxexp - 1) + (info.maxexp - 1)
+    bits = biased.astype(f"int{info.bits}") << info.nmant
+    return lax.bitcast_convert_type(bits, info.dtype).astype(dtype)
 
 
 def _shifted(values: jax.Array, exponent: jax.Array) -> jax.Array:
@@ -71,14 +71,14 @@ def _joined(operands: Operands, form: Form, axes: str) -> tuple[jax.Array, jax.A
 
 def _vectors_share(operands: Operands, form: Form, exponent: jax.Array) -> jax.Array:
     """How much of `exponent` each vector takes. A small one needs none to avoid an overflow."""
-    limits, sizes = jnp.finfo(product_dtype(operands, form)), _size(operands.x)
+    info, sizes = jnp.finfo(product_dtype(operands, form)), _size(operands.x)
     if operands.rows is not None and form.cutoff in form.axes.x:
         sizes, _ = within_rows(sizes, form.axes.x, operands, form)
     summed = [i for i, axis in enumerate(form.axes.x) if axis not in form.out_axes]
     largest = jnp.where(jnp.isfinite(sizes), sizes, 0).max(summed, initial=0)
-    top = _exponent(largest.astype(limits.dtype)) + 1
-    least = jnp.clip(-_HEADROOM - top, limits.minexp, 0)
-    most = jnp.clip(limits.maxexp - _HEADROOM - top, 0, limits.maxexp - 1)
+    top = _exponent(largest.astype(info.dtype)) + 1
+    least = jnp.clip(-_HEADROOM - top, info.minexp, 0)
+    most = jnp.clip(info.maxexp - _HEADROOM - top, 0, info.maxexp - 1)
     return jnp.clip(exponent, least, most)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_gemv._planning.selection import select
-from jax_gemv._product.explaining.copies import watching
-from jax_gemv._product.explaining.left_alone import noted
-from jax_gemv._product.explaining.plan import Decision, Plan, record
+from jax_gemv._product.explaining.plan import Decision, Plan, Recorder, record, tagged, with_note
+from jax_gemv._product.explaining.source_lines import with_sources
 from jax_gemv._product.form import GAINS, WEIGHTS, Form, Operands, with_its_types
 from jax_gemv._product.lowering import ffi
 from jax_gemv._product.lowering.act_order import in_stored_order
@@ -24,7 +23,7 @@ from jax_gemv._product.lowering.layout import lay_out
 from jax_gemv._product.lowering.symmetry import along_rows
 from jax_gemv._product.lowering.target import target_device
 from jax_gemv._product.reinterpreted import Reinterpreted
-from jax_gemv._product.sharding.automatic import partitioned
+from jax_gemv._product.sharding.automatic import has_partitioner, partitioned
 from jax_gemv._product.sharding.explicit import (
     explicit_axes,
     has_readable_shards,
@@ -32,7 +31,7 @@ from jax_gemv._product.sharding.explicit import (
     per_shard,
     shards,
 )
-from jax_gemv._product.xla.fallback import NoKernel, on_xla, plan_without_kernel
+from jax_gemv._product.xla.fallback import NoKernel, on_xla, plan_without_kernel, weights_read
 from jax_gemv._product.xla.in_pieces import needs_pieces
 from jax_gemv._product.xla.safe_dot import shielded
 from jax_gemv._runtime import settings
@@ -51,45 +50,40 @@ def _unfused(arrays: Any) -> Any:
     return lax.optimization_barrier(arrays)
 
 
-def _plan(
-    operands: Operands, form: Form, device: Cpu | Gpu, is_automatic: bool
-) -> tuple[Plan, Callable[[], Any]]:
-    """The product's plan, and a function that computes it so."""
+def _on_kernels(operands: Operands, form: Form, device: Cpu | Gpu, is_automatic: bool) -> jax.Array:
+    if operands.permutation is not None:
+        run = functools.partial(_on_kernels, device=device, is_automatic=is_automatic)
+        return in_stored_order(run, operands, form)
     real, real_form, join = as_real(operands, along_rows(form, device))
     layout = lay_out(real, real_form)
-    candidate, reason = select(layout.problem, device, form.kernel)
+    problem, leaves = layout.problem, real.group(WEIGHTS)
+    candidate, reason = select(problem, device, form.kernel)
     if form.symmetry and isinstance(device, Gpu):
         reason += "; no GPU kernel uses assume_a, so both triangles are read"
-    decision = Decision(layout.problem, device, candidate, is_forced=form.kernel is not None)
-
-    def compute() -> jax.Array:
+    decision = Decision(problem, device, candidate, is_forced=form.kernel is not None)
+    sizes: dict[str, Any] = {"_weights": weights_read(operands, form), "_leaves": len(leaves)}
+    plan = Plan(candidate.kernel, reason, str(problem), decision, **sizes)
+    if is_automatic and (form.kernel != "xla" or needs_pieces(operands, form, device)):
+        return _per_shard(plan, operands, form, device)
+    record(plan)
+    with tagged(plan):
         if candidate.kernel == "xla":
             options = {name: bool(value) for name, value in candidate.launch.params.items()}
             return on_xla(operands, form, device, is_split=is_automatic, **options)
         if isinstance(device, Cpu):
             return join(ffi.call(real, real_form, layout, candidate))
-        fenced = _unfused(real.without(WEIGHTS))._replace(**real.group(WEIGHTS))
+        fenced = _unfused(real.without(WEIGHTS))._replace(**leaves)
         return join(_unfused(ffi.call(fenced, real_form, layout, candidate)))
-
-    return Plan(candidate.kernel, reason, str(layout.problem), decision), compute
-
-
-def _on_kernels(operands: Operands, form: Form, device: Cpu | Gpu, is_automatic: bool) -> jax.Array:
-    if operands.permutation is not None:
-        run = functools.partial(_on_kernels, device=device, is_automatic=is_automatic)
-        return in_stored_order(run, operands, form)
-    plan, compute = _plan(operands, form, device, is_automatic)
-    if is_automatic and (form.kernel != "xla" or needs_pieces(operands, form, device)):
-        return _per_shard(plan, operands, form, device)
-    record(plan)
-    return compute()
 
 
 def _per_shard(plan: Plan, operands: Operands, form: Form, device: Device) -> jax.Array:
+    if not has_partitioner():
+        raise NoKernel("a kernel gets its shard through a hook of Shardy's, which is off or gone")
+    recorder = settings.explanation.value
+    shard = recorder and Recorder(recorder.gpu)
     note = "that is for the whole product: under automatic sharding, each shard is planned anew"
-    reason = f"{plan.reason}; {note}"
-    record(dataclasses.replace(plan, reason=reason, _decision=None, _is_per_shard=True))
-    return partitioned(_run, operands, form, device)
+    record(dataclasses.replace(with_note(note, plan), _decision=None, _shard=shard))
+    return partitioned(_run, operands, form, device, shard)
 
 
 def _without_kernel(
@@ -97,10 +91,12 @@ def _without_kernel(
 ) -> jax.Array:
     plan = plan_without_kernel(operands, form, why)
     is_known = not isinstance(device, Other) or device.is_cuda
-    can_partition = is_known and operands.permutation is None
-    if is_automatic and can_partition and needs_pieces(operands, form, device):
+    can_partition = is_automatic and is_known and operands.permutation is None
+    if can_partition and needs_pieces(operands, form, device) and has_partitioner():
         return _per_shard(plan, operands, form, device)
-    return noted(on_xla(operands, form, device, is_split=is_automatic), plan)
+    record(plan)
+    with tagged(plan):
+        return on_xla(operands, form, device, is_split=is_automatic)
 
 
 def _run(operands: Operands, form: Form, device: Device, is_automatic: bool = False) -> jax.Array:
@@ -172,9 +168,7 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, form: Form) -> Any:
     if form.format is None and _has_one_device(ctx):
         a, aval = unreshaped(values[0], avals[0])
         values, avals = (a, *values[1:]), (aval, *avals[1:])
-    weights = form.axes.fill(values).group(WEIGHTS).values()
     lowering = _lower_once if settings.explanation.value is None else _lower_folded
-    with with_its_types(form, avals), watching(ctx, weights) as results:
+    with with_its_types(form, avals), with_sources(ctx):
         params = {"form": form, "out": ctx.avals_out[0], "shape": shape}
-        results += lowering(ctx.replace(avals_in=avals), *values, **params)
-    return results
+        return lowering(ctx.replace(avals_in=avals), *values, **params)

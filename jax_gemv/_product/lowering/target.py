@@ -15,4 +15,4 @@ def target_device(ctx: mlir.LoweringRuleContext) -> Device:
     if jax_internals.is_moved_to_host():
         return Other("the host", "compute_on moves the product off the device", is_cpu=True)
     recorder = settings.explanation.value
-    return (recorder and recorder.device) or native.device_of(platforms[0])
+    return (recorder and recorder.gpu) or native.device_of(platforms[0])

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,11 @@ from jax.interpreters import mlir
 from jax_gemv._planning.tuning import entries_in_force
 from jax_gemv._product.explaining.plan import Recorder
 from jax_gemv._product.form import WEIGHTS, Form, Operands, with_its_types, without
-from jax_gemv._product.sharding.shards import Shards, cuts_groups, runs_of_codes, stored_sizes
+from jax_gemv._product.sharding.shards import Shards, runs_of_codes, stored_sizes
+from jax_gemv._product.sharding.split import Tiling, count, plan_split
 from jax_gemv._runtime import settings
 from jax_gemv._runtime.devices import Device
 from jax_gemv._util import jax_internals
-from jax_gemv._util.jax_internals import Places, Tiling
 
 TARGET = "jax_gemv_unpartitioned"
 OnOneDevice = Callable[[Operands, Form, Device], jax.Array]
@@ -38,15 +39,15 @@ OnOneDevice = Callable[[Operands, Form, Device], jax.Array]
 class _Placeholder:
     """What `_partition` needs of the lowering. It runs later, and maybe on another thread."""
 
-    run: OnOneDevice
     types: Operands
-    form: Form
-    device: Device
     tunings: Any
     platform: str
     mesh: jax.sharding.AbstractMesh
     automatic_axes: tuple[str, ...]
     """The mesh's others are those of a `shard_map` around the product."""
+    run: OnOneDevice
+    form: Form
+    device: Device
     recorder: Recorder | None
     """What collects the shards' plans."""
 
@@ -61,7 +62,7 @@ _placeholders: dict[str, _Placeholder] = {}
 @functools.cache
 def _source_digest() -> str:
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
@@ -110,34 +111,7 @@ def _rule(held: _Placeholder) -> Any:
     result = array("result", form.out_axes, form.out_shape)
     factors["devices"] = held.devices
     summed = without(form.axes.x, form.out_axes)
-    return jax_internals.sharding_rule([*operands, [["devices"]]], result, factors, summed)
-
-
-def _count(places: Places) -> int:
-    return max(places) + 1
-
-
-def _are_independent(splits: Sequence[Places]) -> bool:
-    """Whether every combination of parts is on equally many devices."""
-    found = collections.Counter(zip(*splits, strict=True))
-    return len(found) == math.prod(map(_count, splits)) and len(set(found.values())) == 1
-
-
-def _plan_split(held: _Placeholder, given: Operands, result: Tiling) -> dict[str, Places]:
-    """The matrix's letters are split as it is. The others follow the result, or else `x`."""
-    form, sizes = held.form, held.form.sizes(held.types)
-    split = {axis: places for axis, places in zip(form.axes.a, given.a, strict=True) if any(places)}
-    if cuts_groups(held.types, form, {axis: _count(places) for axis, places in split.items()}):
-        # Nothing can read half a group, so the devices exchange their columns for rows.
-        columns = split.pop(form.axes.a[-1])
-        rows = np.array(split.get(form.axes.a[-2], 0))
-        split[form.axes.a[-2]] = tuple((rows * _count(columns) + columns).tolist())
-    for axis, places in zip(form.out_axes + form.axes.x, result + given.x, strict=True):
-        is_free = axis not in form.axes.a and axis not in split and any(places)
-        is_even = sizes[axis] % _count(places) == 0
-        if is_free and is_even and _are_independent([*split.values(), places]):
-            split[axis] = places
-    return split
+    return _hooks().sharding_rule([*operands, [["devices"]]], result, factors, summed)
 
 
 def _ranks(keys: Sequence[Any]) -> list[int]:
@@ -153,8 +127,8 @@ def _partition(
     """One device's program, and how its operands and its result are to be split."""
     held = _placeholders[key]
     form, devices = held.form, range(held.devices)
-    split = _plan_split(held, form.axes.fill(tilings[:-1]), result)
-    counts = {axis: _count(places) for axis, places in split.items()}
+    split = plan_split(held.types, form, tilings[0], tilings[1], result)
+    counts = {axis: count(places) for axis, places in split.items()}
     shards = Shards(held.types, form, counts)
     # Inside a `shard_map`, XLA doesn't tell which device is which, so a sum must take them all.
     sums_all = held.mesh.size > held.devices and bool(shards.summed)
@@ -198,29 +172,25 @@ def _partition(
         settings.explanation(held.recorder),
         with_its_types(form, held.types.present()),
     ):
-        module = jax_internals.device_program(program, local, held.mesh, held.platform)
+        module = _hooks().device_program(program, local, held.mesh, held.platform)
     return module, wanted, tiling(None)
 
 
 def _part_of(whole: Any, tiling: Tiling) -> jax.ShapeDtypeStruct:
-    sizes = zip(whole.shape, map(_count, tiling), strict=True)
-    return jax.ShapeDtypeStruct([math.ceil(size / count) for size, count in sizes], whole.dtype)
+    sizes = zip(whole.shape, map(count, tiling), strict=True)
+    return jax.ShapeDtypeStruct([math.ceil(size / parts) for size, parts in sizes], whole.dtype)
 
 
-def _lower(
-    ctx: mlir.LoweringRuleContext, *values: Any, run: OnOneDevice, form: Form, device: Device
-) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
     avals: Sequence[Any] = ctx.avals_in
-    types = form.axes.fill(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
-    platform, (mesh, axes) = jax_internals.platforms(ctx)[0], jax_internals.partitioned_mesh(ctx)
-    tunings, recorder = settings.tuning.value, settings.explanation.value
-    recorder = recorder if recorder and recorder.compiles else None
-    held = _Placeholder(run, types, form, device, tunings, platform, mesh, axes, recorder)
+    types = params["form"].axes.fill(jax.ShapeDtypeStruct(v.shape, v.dtype) for v in avals)
+    platform, (mesh, axes) = jax_internals.platforms(ctx)[0], _hooks().partitioned_mesh(ctx)
+    held = _Placeholder(types, settings.tuning.value, platform, mesh, axes, **params)
     key = _key(held)
     _placeholders[key] = held
     # Split over all devices, this tells each one its number in the tilings.
     numbers = mlir.ir_constant(np.arange(held.devices, dtype=np.int32))
-    return jax_internals.partitioned_call(ctx, TARGET, key, [*values, numbers], _rule(held))
+    return _hooks().partitioned_call(ctx, TARGET, key, [*values, numbers], _rule(held))
 
 
 _placeholder_p = Primitive(TARGET)
@@ -233,9 +203,33 @@ _placeholder_p.def_abstract_eval(
     )
 )
 mlir.register_lowering(_placeholder_p, _lower)
-jax_internals.register_partitioner(TARGET, lambda key: _placeholders[key].devices, _partition)
 
 
-def partitioned(run: OnOneDevice, operands: Operands, form: Form, device: Device) -> jax.Array:
+@functools.cache
+def _hooks() -> Any:
+    """None, with a warning, if a newer JAX has moved them."""
+    try:
+        from jax_gemv._util import jax_partitioner as hooks
+
+        hooks.register_partitioner(TARGET, lambda key: _placeholders[key].devices, _partition)
+    except (ImportError, AttributeError, TypeError) as error:
+        message = (
+            f"jax_gemv can't reach the partitioner of JAX {jax.__version__} ({error}), so XLA gets "
+            "automatically sharded products. Upgrade jax-gemv, or use a mesh with explicit axes."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return None
+    return hooks
+
+
+def has_partitioner() -> bool:
+    """Only Shardy follows our rule, and JAX lets users switch it off."""
+    return getattr(jax.config, "jax_use_shardy_partitioner", True) and _hooks() is not None
+
+
+def partitioned(
+    run: OnOneDevice, operands: Operands, form: Form, device: Device, recorder: Recorder | None
+) -> jax.Array:
     """Runs the product on each shard that XLA chooses. It must have no permutation."""
-    return _placeholder_p.bind(*operands.present(), run=run, form=form, device=device)
+    arrays = operands.present()
+    return _placeholder_p.bind(*arrays, run=run, form=form, device=device, recorder=recorder)

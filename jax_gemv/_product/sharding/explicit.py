@@ -5,22 +5,24 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jax_gemv._product.form import STACK, Form, Operands
 from jax_gemv._product.sharding.shards import Run, Shards, cuts_groups
+from jax_gemv._product.sharding.split import Places, plan_split
 
-Split = dict[str, tuple[str, ...]]
+MeshAxes = dict[str, tuple[str, ...]]
 """The mesh axes over which each letter is split."""
 
 
-def _split(axes: str, sharding: NamedSharding) -> Split:
+def _split(axes: str, sharding: NamedSharding) -> MeshAxes:
     parts = zip(axes, sharding.spec.partitions, strict=False)
     return {axis: part if isinstance(part, tuple) else (part,) for axis, part in parts if part}
 
 
-def _spec(axes: Iterable[str | None], split: Split) -> PartitionSpec:
+def _spec(axes: Iterable[str | None], split: MeshAxes) -> PartitionSpec:
     return PartitionSpec(*(axis and split.get(axis) for axis in axes))
 
 
@@ -59,7 +61,7 @@ def canonical_sharding(sharding: Any, ndim: int, *operands: Any) -> NamedShardin
 
 def result_sharding(avals: Operands, form: Form) -> NamedSharding:
     """As for `jnp.matmul`: an axis keeps its operands' split, and a split sum must be asked for."""
-    split: Split = {}
+    split: MeshAxes = {}
     for name, aval in avals.named().items():
         for axis, names in _split(getattr(form.axes, name), aval.sharding).items():
             is_summed = axis not in form.out_axes and axis != STACK
@@ -98,17 +100,27 @@ def in_auto_mode(fn: Callable[..., Any], out_sharding: Any, *args: Any) -> Any:
         )
 
 
-def _plan_split(operands: Operands, form: Form, out_sharding: NamedSharding) -> Split:
-    """The matrix stays where it is; the vectors' own axes are split as the result's are."""
-    split = _split(form.axes.a, jax.typeof(operands.a).sharding)
-    for axis, names in _split(form.out_axes, out_sharding).items():
-        used = {name for names in split.values() for name in names}
-        if axis not in form.axes.a and not used & set(names):
-            split[axis] = names
-    return split
+def _planned(operands: Operands, form: Form, out_sharding: NamedSharding) -> MeshAxes:
+    """`plan_split`, in the names of the mesh's axes."""
+    mesh, names_of = out_sharding.mesh, {}
+    grid = dict(zip(mesh.axis_names, np.indices(mesh.axis_sizes), strict=True))
+
+    def places(names: tuple[str, ...]) -> Places:
+        parts = np.zeros(mesh.axis_sizes, int)
+        for name in names:
+            parts = parts * mesh.shape[name] + grid[name]
+        names_of[found := tuple(parts.ravel().tolist())] = names
+        return found
+
+    shardings = jax.typeof(operands.a).sharding, jax.typeof(operands.x).sharding, out_sharding
+    tilings = (
+        tuple(places(_split(axes, sharding).get(axis, ())) for axis in axes)
+        for axes, sharding in zip((*form.axes[:2], form.out_axes), shardings, strict=True)
+    )
+    return {axis: names_of[found] for axis, found in plan_split(operands, form, *tilings).items()}
 
 
-def _counts(split: Split, mesh: Any) -> dict[str, int]:
+def _counts(split: MeshAxes, mesh: Any) -> dict[str, int]:
     return {axis: shards(mesh, names) for axis, names in split.items()}
 
 
@@ -122,7 +134,7 @@ def has_readable_shards(operands: Operands, form: Form) -> bool:
 
 def per_shard(run: Run, operands: Operands, form: Form, out_sharding: NamedSharding) -> jax.Array:
     """Runs the product on each shard of the explicit axes."""
-    mesh, split = out_sharding.mesh.abstract_mesh, _plan_split(operands, form, out_sharding)
+    mesh, split = out_sharding.mesh.abstract_mesh, _planned(operands, form, out_sharding)
     parts = Shards(operands, form, _counts(split, mesh))
     summed = tuple(name for axis in parts.summed for name in split[axis])
     specs = operands.fill(_spec(parts.split_axes(name), split) for name in operands.named())

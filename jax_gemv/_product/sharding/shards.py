@@ -108,7 +108,7 @@ class Shards:
         def start(axis: str) -> jax.Array:
             return position(axis).astype(np.int32) * np.int32(self._lengths[axis])
 
-        local, form = self._within_limit(local, form, start)
+        local, form = self._within_cutoff(local, form, start)
         if not self.summed:
             return run(local, form)
         bare, plain = unfinished(local, form)
@@ -127,7 +127,7 @@ class Shards:
         shape = tuple(self._lengths[axis] if axis in axes else size for axis, size in sizes)
         return form.replace(out_shape=shape)
 
-    def _within_limit(
+    def _within_cutoff(
         self, local: Operands, form: Form, start: Callable[[str], jax.Array]
     ) -> tuple[Operands, Form]:
         """With `rows` counted from this shard's start. Unread weights count as beyond it."""

@@ -1,15 +1,18 @@
 """Hands a product to XLA: as the `xla` kernel, or because no kernel can serve it."""
 
+import math
+
 import jax
 
 from jax_gemv._planning.selection import refused
-from jax_gemv._product.explaining.left_alone import noted
-from jax_gemv._product.explaining.plan import Plan, record
-from jax_gemv._product.form import Form, Operands
+from jax_gemv._product.explaining.plan import Plan, record, tagged
+from jax_gemv._product.explaining.untaken import listed
+from jax_gemv._product.form import STACK, Form, Operands, without
 from jax_gemv._product.reinterpreted import Reinterpreted
 from jax_gemv._product.xla.in_pieces import in_pieces, needs_pieces
 from jax_gemv._product.xla.reference import reference
 from jax_gemv._runtime.devices import Device, is_cpu
+from jax_gemv._util.jax_internals import SUMS_NESTED_BROADCASTS
 
 
 class NoKernel(Exception):
@@ -39,6 +42,8 @@ def on_xla(
     """
     if isinstance(a := operands.a, Reinterpreted):
         operands = operands._replace(a=a.array.reshape(a.shape))
+    if is_cpu(device) and operands.x.ndim > 1 and not SUMS_NESTED_BROADCASTS:
+        multiply_sum = False
 
     def run(operands: Operands, form: Form) -> jax.Array:
         return reference(operands, form, device, multiply_sum=multiply_sum, swapped=swapped)
@@ -49,19 +54,28 @@ def on_xla(
     return in_pieces(run, operands, form, device)
 
 
+def weights_read(operands: Operands, form: Form) -> int:
+    """For a plan, and so never 0 or symbolic."""
+    sizes, axes = form.sizes(operands), without(form.axes.a, STACK) + (form.axes.index or "")
+    count = math.prod(sizes[axis] for axis in set(axes))
+    return max(count, 1) if isinstance(count, int) else 1
+
+
 def plan_without_kernel(operands: Operands, form: Form, why: str) -> Plan:
     """For `explain`. It raises if a kernel was forced."""
     if form.kernel not in (None, "xla"):
         raise refused(form.kernel, f"can't run here: {why}", ["xla"])
     a, x = (jax.core.ShapedArray(v.shape, v.dtype).str_short() for v in (operands.a, operands.x))
-    return Plan("xla", why, f"{form.format} in {a} @ {x}" if form.format else f"{a} @ {x}")
+    product = f"{form.format} in {a} @ {x}" if form.format else f"{a} @ {x}"
+    return Plan("xla", why, product, _weights=weights_read(operands, form))
 
 
 def with_pending_reduction(operands: Operands, form: Form) -> jax.Array:
     """The product in plain JAX already while tracing, since our primitive can't take its types."""
     plan = plan_without_kernel(operands, form, "a reduction across devices is pending")
-    out = on_xla(operands, form, None, is_split=True)
+    with tagged(plan):
+        out = on_xla(operands, form, None, is_split=True)
     if not is_pending(jax.typeof(out).sharding):
-        return noted(out, plan)
+        return listed(out, plan)
     record(plan)  # No primitive of ours may take such a result, so it is listed out of its turn.
     return out

@@ -1,5 +1,6 @@
 """The same product in plain JAX: the `xla` kernel, and the source of the weights' gradients."""
 
+import math
 from typing import Any
 
 import jax
@@ -52,7 +53,8 @@ def _matrix(operands: Operands, form: Form) -> tuple[jax.Array, str]:
     a = operands.a.conj() if form.conjugated else operands.a
     if form.format is not None:
         dtype = jnp.finfo(product_dtype(operands, form)).dtype
-        a = codes.dequantize(operands.leaves, FORMATS[form.format], dtype)
+        with jax.named_scope("dequantize"):  # `explain` names a copy by this.
+            a = codes.dequantize(operands.leaves, FORMATS[form.format], dtype)
     a = a[tuple(slice(sizes[axis]) for axis in axes)]
     for name, gain in operands.group(GAINS).items():
         own, dtype = getattr(form.axes, name), product_dtype(operands, form)
@@ -98,11 +100,16 @@ def _dot(
     if sharding is not None:
         spec = dict(zip(form.out_axes, sharding.spec.partitions, strict=True))
         sharding = sharding.update(spec=sharding.spec.update(partitions=map(spec.get, dot_axes)))
+    # On a CPU, XLA's own loop for one vector keeps f32's accuracy. From JAX 0.12 on, asking for
+    # more selects another loop, which is several times slower and adds in one long chain.
+    vectors = [size for axis, size in zip(form.axes.x, x.shape, strict=True) if axis not in axes]
+    is_own_loop = isinstance(device, Cpu) and math.prod(vectors) == 1
+    usual = lax.Precision.DEFAULT if is_own_loop else lax.Precision.HIGHEST
     out = safe_dot(
         lhs,
         rhs,
         numbers,
-        precision=lax.Precision.HIGHEST if form.precision is None else form.precision,
+        precision=usual if form.precision is None else form.precision,
         preferred_element_type=form.out_dtype if is_algorithm(form.precision) else dtype,
         out_sharding=sharding,
         device=device,

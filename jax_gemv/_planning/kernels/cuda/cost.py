@@ -32,7 +32,7 @@ LONE_WARP_CYCLES = 3
 RESERVED_SHARED = 1024
 # Derived: the second launch of a split contraction loads this many parts of an output at once.
 PARTS_PER_ROUND = 256
-# Derived: limits overlap, but not perfectly. Added in this norm, they give 64 KiB in flight on an
+# Derived: bounds overlap, but not perfectly. Added in this norm, they give 64 KiB in flight on an
 # H100's SM the full bandwidth, 32 KiB 96% of it, and 16 KiB 80%.
 OVERLAP_NORM = 3
 
@@ -116,10 +116,10 @@ def l2_seconds(size: float, gpu: Gpu) -> float:
     return size / (rates(gpu.capability).l2_bytes * gpu.sms * gpu.clock)
 
 
-def overlap(limits: Mapping[str, float]) -> tuple[float, str]:
-    """The time under all these limits at once, and the name of the tightest."""
-    seconds = sum(limit**OVERLAP_NORM for limit in limits.values()) ** (1 / OVERLAP_NORM)
-    return seconds, max(limits, key=lambda name: limits[name])
+def overlap(bounds: Mapping[str, float]) -> tuple[float, str]:
+    """The time under all these bounds at once, and the name of the tightest."""
+    seconds = sum(bound**OVERLAP_NORM for bound in bounds.values()) ** (1 / OVERLAP_NORM)
+    return seconds, max(bounds, key=lambda name: bounds[name])
 
 
 def estimate(work: Work, problem: Problem, gpu: Gpu) -> tuple[float, str]:

@@ -24,7 +24,7 @@ HEADER_BYTES = 128
 # Derived: the vectors take at most this share of shared memory, since the same storage is the L1
 # that buffers loads in flight.
 STAGED_SHARE = 0.6
-# Derived: for one vector on float weights, every kernel is near the memory limit, and the estimates
+# Derived: for one vector on float weights, every kernel is near memory's speed, and the estimates
 # differ by less than they can be trusted. The kernels without staging and barriers then go first.
 ONE_VECTOR_MARGIN = 1.2
 # Derived from the machine code: instructions outside the loops; to finish an output, and for each

@@ -49,7 +49,7 @@ TABLE_INSTRUCTIONS = 12
 # Derived: a product of so few weights is a handful of operations for each result. XLA fuses it into
 # its neighbours, and it costs no launch of its own.
 FUSED_WEIGHTS = 256
-# Derived: a limit that grows from no rows to all leaves half of them on average, and XLA reads them
+# Derived: a cutoff that grows from none to all leaves half of them on average, and XLA reads them
 # all. Our own estimates are for all rows, so XLA's are scaled instead.
 CUTOFF_FACTOR = 2
 
@@ -85,7 +85,7 @@ def _dot(problem: Problem, gpu: Gpu) -> Launch:
     )
     copy = " on a copy of the matrix" if copied else ""
     note = f"XLA's dot{' on the matrix in pieces' if pieces > 1 else copy}, bound by {bound}"
-    return Launch(XLA_DOT, launches * LAUNCH_SECONDS + seconds, note)
+    return Launch(XLA_DOT, note, launches * LAUNCH_SECONDS + seconds)
 
 
 def _fused_instructions(format: Format) -> int:
@@ -109,9 +109,9 @@ def _multiply_sum(problem: Problem, gpu: Gpu) -> Launch:
         }
     )
     if fused:
-        return Launch(XLA_MULTIPLY_SUM, seconds, "so small that XLA fuses it with its neighbours")
+        return Launch(XLA_MULTIPLY_SUM, "so small that XLA fuses it with its neighbours", seconds)
     seconds += LAUNCH_SECONDS + ROUNDS * MEMORY_SECONDS
-    return Launch(XLA_MULTIPLY_SUM, seconds, f"XLA's multiply and sum, bound by {bound}")
+    return Launch(XLA_MULTIPLY_SUM, f"XLA's multiply and sum, bound by {bound}", seconds)
 
 
 def launches(problem: Problem, gpu: Gpu) -> Iterator[Launch]:

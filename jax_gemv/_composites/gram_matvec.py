@@ -16,11 +16,12 @@ from jax_gemv._api.arguments import (
     compiled_when_eager,
     shape_of,
 )
-from jax_gemv._api.matvec import broadcast, matvec, vecmat
+from jax_gemv._api.matvec import broadcast
+from jax_gemv._composites.gram import Gram
+from jax_gemv._composites.gram_factors import Factor
 from jax_gemv._planning.kernels.cpu_sweeps import GRAM
 from jax_gemv._planning.selection import refused
 from jax_gemv._product.form import KERNEL_TYPES, sum_dtype
-from jax_gemv._product.gram import Factor, GramForm, gram
 from jax_gemv._product.precision import is_algorithm
 from jax_gemv._product.sharding.explicit import explicit_axes
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
@@ -74,9 +75,9 @@ def _batch_shape(a: Any, x: Any, weights: Any) -> tuple[int, ...]:
     return broadcast("The batch shapes of a, x and weights,", *shapes)
 
 
-def _why_two(a: Any, x: jax.Array, weights: Any, options: Options) -> str | None:
+def _why_two(a: Any, x: Any, weights: Any, options: Options) -> str | None:
     """What is known while tracing to rule the one kernel out."""
-    if isinstance(a, QuantizedMatrix) or not jnp.issubdtype(jnp.result_type(a), jnp.inexact):
+    if isinstance(a, QuantizedMatrix) or jnp.result_type(a).name not in KERNEL_TYPES:
         return "needs a matrix of floats or complex numbers"
     if weights is not None and jnp.iscomplexobj(weights):
         return "needs real weights"
@@ -92,32 +93,22 @@ def _gram(options: Options, a: Any, x: Any, weights: Any) -> jax.Array:
     promoted, _ = arguments.promote(a, *jax.tree.leaves((x, weights)))
     out_dtype = arguments.result_dtype(promoted, options.out_dtype)
     total = sum_dtype(promoted) if jnp.issubdtype(promoted, jnp.inexact) else out_dtype
-    x = jnp.asarray(x).astype(total)
-    if (why := _why_two(a, x, weights, options)) is not None:
-        if options.kernel == GRAM.name:
-            raise refused(GRAM.name, why, ["xla"])
-        with jax.numpy_dtype_promotion("standard"):
-            return _as_two(a, x, weights, options).astype(out_dtype)
-
-    a = arguments.weights(a, "", promoted)[0]["a"]
+    why = _why_two(a, x, weights, options)
+    x = jnp.broadcast_to(jnp.asarray(x).astype(total), (*batch, x.shape[-1]))
+    if not isinstance(a, QuantizedMatrix):
+        a = jnp.asarray(a)
+        a = a if a.dtype.name in KERNEL_TYPES and not a.weak_type else a.astype(total)
+    factors = []
     if weights is not None:
-        weights = jnp.asarray(weights).astype(jnp.finfo(x.dtype).dtype)
-        weights = jnp.broadcast_to(weights, (*weights.shape[:-1], a.shape[-2]))
-    x = jnp.broadcast_to(x, (*batch, x.shape[-1]))
-    factors = [] if weights is None else [weights]
-    form = GramForm(options.precision, options.kernel, (Factor(),) * len(factors))
-    return gram(a, x, factors, form).astype(out_dtype)
-
-
-def _as_two(a: Any, x: jax.Array, weights: Any, options: Options) -> jax.Array:
-    """As two ordinary products. `x` has the sums' type, which the caller didn't ask for."""
-    if not isinstance(a, QuantizedMatrix) and jnp.result_type(a).name not in KERNEL_TYPES:
-        a = jnp.asarray(a).astype(x.dtype)  # JAX promotes no 8-bit float.
-    shared: dict[str, Any] = {"precision": options.precision, "kernel": options.kernel}
-    rows = matvec(a, x, out_sharding=_rows_sharding(a, x), **shared)
-    if weights is not None:
-        rows = rows * lax.broadcast_to_rank(jnp.asarray(weights).astype(x.dtype), rows.ndim)
-    return vecmat(rows, a, out_sharding=options.out_sharding, **shared).conj()
+        weights = jnp.asarray(weights).astype(total if why else jnp.finfo(total).dtype)
+        factors = [jnp.broadcast_to(weights, (*weights.shape[:-1], a.shape[-2]))]
+    gram = Gram(options.precision, options.kernel, (Factor(),) * len(factors))
+    if why is None:
+        return gram(a, x, *factors).astype(out_dtype)
+    if options.kernel == GRAM.name:
+        raise refused(GRAM.name, why, ["xla"])
+    shardings = _rows_sharding(a, x), options.out_sharding
+    return gram.expand(a, x, *factors, shardings=shardings).astype(out_dtype)
 
 
 def _rows_sharding(a: Any, x: jax.Array) -> jax.P | None:
