@@ -6,7 +6,6 @@ python benchmarks/accelerate.py [speed] [depth] [tracing]
 import functools
 import itertools
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ import numpy as np
 from flax import nnx
 
 import jax_gemv
-from jax_gemv._measure.timing import cold_copies, compiled, race
+from jax_gemv._measure.timing import cold_copies, compiled, eager, race, temporaries
 from jax_gemv._util.table import as_text
 
 WIDTH = 4096
@@ -77,12 +76,10 @@ def compare(plain: Apply, fast: Apply, weights: Any, dtype: Any = None) -> list[
     contenders = {"plain": compiled(plain, copies, x), "fast": compiled(fast, copies, x)}
     check(contenders["fast"].result, contenders["plain"].result)
     timings = race(contenders, rounds=5)
-    memory = jax.jit(fast).lower(weights, x).compile().memory_analysis()
-    assert memory is not None
     return [
         *(f"{timing.seconds * 1e3:.1f} ms" for timing in timings.values()),
         f"{timings['fast'].speedup_over(timings['plain']):.2f}x",
-        f"{memory.temp_size_in_bytes / 1e6:.2f} MB",
+        f"{temporaries(fast, weights, x) / 1e6:.2f} MB",
     ]
 
 
@@ -126,23 +123,21 @@ def residual_layer(w: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def tracing() -> str:
-    """The least time to trace and lower an unrolled model."""
+    """The time to trace and lower an unrolled model."""
 
-    def seconds(wrap: Callable[[Apply], Apply], layer: Apply, layers: int) -> float:
+    def lower(wrap: Callable[[Apply], Apply], layer: Apply, layers: int) -> object:
         def apply(weights: list[jax.Array], x: jax.Array) -> jax.Array:
             return functools.reduce(lambda x, w: layer(w, x), weights, x)
 
         weights = [jax.ShapeDtypeStruct((WIDTH, WIDTH), jnp.bfloat16)] * layers
-        start = time.perf_counter()
-        jax.jit(wrap(apply)).lower(weights, jax.ShapeDtypeStruct((WIDTH,), jnp.float32))
-        return time.perf_counter() - start
+        return jax.jit(wrap(apply)).lower(weights, jax.ShapeDtypeStruct((WIDTH,), jnp.float32))
 
-    rows, wraps = [], ((lambda fn: fn), jax_gemv.accelerate)
+    rows, wraps = [], {"plain": lambda fn: fn, "fast": jax_gemv.accelerate}
     for layer, layers in itertools.product((bare_layer, residual_layer), (10, 100, 1000)):
-        rounds = [[seconds(wrap, layer, layers) for wrap in wraps] for _ in range(3)]
-        plain, fast = np.min(rounds, axis=0)
-        times = (f"{found * 1e3:.0f} ms" for found in (plain, fast))
-        rows.append([f"{layers} x {layer.__name__}", *times, f"{fast / plain:.2f}x"])
+        run = functools.partial(lower, layer=layer, layers=layers)
+        plain, fast = race({name: eager(run, [wrap]) for name, wrap in wraps.items()}, 3).values()
+        times = (f"{found.seconds * 1e3:.0f} ms" for found in (plain, fast))
+        rows.append([f"{layers} x {layer.__name__}", *times, f"{plain.speedup_over(fast):.2f}x"])
     return as_text(["model", "plain", "accelerated", "ratio"], rows)
 
 

@@ -16,23 +16,14 @@ import jax
 import peers
 from cpu_report import CACHED, PLAIN, Goal, Result, plot, read, tables, write
 from parts import generation, sharded, solvers, structured, vectors
-from peers import lead_over, limit
+from peers import lead_over
+from tqdm import tqdm
 
 import jax_gemv
-from jax_gemv._measure import autotuning
-from jax_gemv._measure.cases import LIMIT, OURS, Case
-from jax_gemv._measure.timing import (
-    WARM_COPIES,
-    Contender,
-    Timing,
-    cold_copies,
-    compiled,
-    race,
-)
-from jax_gemv._product.explaining.plan import decisions
+from jax_gemv._measure.cases import OURS, READ, Case
+from jax_gemv._measure.timing import WARM_COPIES, Timing, cold_copies, compiled, race
 from jax_gemv._runtime import native
-from jax_gemv._util.progress import progress
-from jax_gemv._weights.formats import FORMATS, QUANTIZED
+from jax_gemv._weights.formats import QUANTIZED
 
 ROUNDS = 11
 CACHED_BYTES = 1 << 20
@@ -52,23 +43,13 @@ FORMAT_CASES = [
     Case(format) for format in QUANTIZED if not format.startswith(("iq1", "iq2", "iq3", "tq1"))
 ]
 AVX2_CASES = [Case(format) for format in ("int8", "int4", *GOAL_FORMATS)]
-MORE_VECTORS = [
-    Case(format, vectors=4, transposed=transposed)
-    for transposed in LAYOUTS
-    for format in ("float32", "bfloat16")
-]
-ODD_SHAPES = [(4096, 4095), (64, 262144), (262144, 64)]
-ODD_CASES = [
-    Case(format, *shape, transposed=transposed)
-    for format in ("float32", "bfloat16")
-    for transposed in LAYOUTS
-    for shape in ODD_SHAPES
-]
+ODD_SHAPES = [(4096, 4095, 1), (64, 262144, 1), (262144, 64, 1)]
 PROFILE_CASES = [
-    *(case for case in PEER_CASES if case not in FORMAT_CASES),
-    *(case for case in MORE_VECTORS if case not in PEER_CASES),
-    *(case for case in ODD_CASES if case.columns == 64),
-]
+    Case(format, *shape, transposed)
+    for format in ("float32", "bfloat16")
+    for transposed in LAYOUTS
+    for shape in [(4096, 4096, 1), (4096, 4096, 4), *ODD_SHAPES]
+] + [Case("bfloat16", rows=40960)]
 SWEEP_CASES = [
     Case(format, *shape, vectors, transposed)
     for format in ("float32", "bfloat16")
@@ -78,65 +59,35 @@ SWEEP_CASES = [
 ] + [Case("float32", vectors=16, transposed=transposed) for transposed in LAYOUTS]
 
 
-def _ours(case: Case) -> tuple[Contender, int]:
-    """Our product, checked, and its matrix's bytes."""
-    a, x = case.operands()
-    contender = compiled(case.ours, cold_copies(a), x)
-    case.check({OURS: contender}, a, x)
-    return contender, a.nbytes
-
-
-def _peer_goals(case: Case, timings: dict[str, Timing], nbytes: int) -> Iterator[Goal]:
-    if FORMATS[case.format].quantized:
-        if "ggml" in timings:
-            yield Goal("speed against ggml", lead_over(timings, "ggml"), 1)
+def _goals(case: Case, timings: dict[str, Timing]) -> Iterator[Goal]:
+    is_quantized, has_goal = case.stored.quantized, case.format in GOAL_FORMATS
+    least = 0.75 if has_goal else 0 if is_quantized or case.vectors > 1 else 0.9
+    yield Goal("share of the streaming read", lead_over(timings, READ), least)
+    if is_quantized and "ggml" in timings:
+        yield Goal("speed against ggml", lead_over(timings, "ggml"), 1.2 if has_goal else 1)
     elif case.vectors > 1:
         least = 1.2 if case.format == "bfloat16" else 1.5
         yield Goal("speed against jnp.matvec", lead_over(timings, f"{PLAIN} jnp"), least)
-    else:
-        yield Goal("share of the streaming read", nbytes * lead_over(timings, LIMIT), 0.9)
-        others = tuple(name for name in timings if name not in (OURS, LIMIT))
+    elif not is_quantized:
+        others = tuple(name for name in timings if name not in (OURS, READ, CACHED))
         yield Goal("speed against the fastest peer", lead_over(timings, others), 0.97)
-        if FORMATS[case.format].bits == 16:
-            yield Goal("speed against plain JAX's best", lead_over(timings, PLAIN), 1.5)
 
 
-def against_peers(case: Case) -> Result:
+def profile(case: Case) -> Result:
+    """A product beside its peers, a read of its bytes, and its own arithmetic in the cache."""
     with case.precision():
         a, x = case.operands()
-        copies = cold_copies(a)
-        contenders = {
-            name if name == OURS else f"{PLAIN} {name}": contender
-            for name, contender in case.contenders(copies, x).items()
-        }
-        contenders |= peers.contenders(case, copies, x)
+        copies, forms = cold_copies(a), case.plain_forms()
+        contenders = {OURS: compiled(case.ours, copies, x), **peers.contenders(case, copies, x)}
+        contenders |= {f"{PLAIN} {name}": compiled(form, copies, x) for name, form in forms.items()}
         case.check(contenders, a, x)
-        timings = race({LIMIT: limit(), **contenders}, ROUNDS, peers.pause(contenders))
-    seconds = {name: timing.seconds for name, timing in timings.items()}
-    seconds[LIMIT] *= a.nbytes
-    return Result(seconds, list(_peer_goals(case, timings, a.nbytes)))
-
-
-def against_our_own(case: Case) -> Result:
-    """More vectors, fewer bits, an odd shape or a larger one, beside the main case."""
-    is_quantized = FORMATS[case.format].quantized
-    main = Case("bfloat16" if is_quantized else case.format, transposed=case.transposed)
-    (ours, nbytes), (usual, usual_bytes) = _ours(case), _ours(main)
-    timings = race({OURS: ours, str(main): usual}, ROUNDS)
-    speed = timings[OURS].speedup_over(timings[str(main)])
-    if is_quantized:
-        goals = [Goal("speed against our bfloat16", speed, {"int8": 1.6, "int4": 2.3}[case.format])]
-    elif case.vectors > 1:
-        goals = [Goal("time against one vector", 1 / speed, 1.4, at_most=True)]
-    elif (case.rows, case.columns) in ODD_SHAPES:
-        goals = [Goal("share of the main shape's GB/s", speed * nbytes / usual_bytes, 0.8)]
-    else:
-        memory: Any = jax.jit(case.ours).lower(*case.operands()).compile().memory_analysis()
-        goals = [
-            Goal("time against a tenth of the bytes", 1 / speed, 11, at_most=True),
-            Goal("XLA's temporaries, in MB", memory.temp_size_in_bytes / 1e6, 0, at_most=True),
-        ]
-    return Result({name: timing.seconds for name, timing in timings.items()}, goals)
+        part = dataclasses.replace(case, rows=case.rows * CACHED_BYTES // a.nbytes)
+        small, x = part.operands()
+        cached = compiled(part.ours, [small] * WARM_COPIES, x)
+        part.check({OURS: cached}, small, x)
+        cached = dataclasses.replace(cached, products=cached.products * part.rows / case.rows)
+        timings = peers.race({CACHED: cached, **contenders}, ROUNDS, a.nbytes)
+    return Result.of(timings, *_goals(case, timings))
 
 
 def against_jnp(case: Case) -> Result:
@@ -148,45 +99,7 @@ def against_jnp(case: Case) -> Result:
     timings = race(contenders)
     kernel = jax_gemv.explain(case.ours, a, x)[0].kernel
     goal = Goal(f"speed of {kernel} against jnp", timings[OURS].speedup_over(timings[PLAIN]), 0.9)
-    return Result({name: timing.seconds for name, timing in timings.items()}, [goal])
-
-
-def against_tuned(case: Case) -> Result:
-    with case.precision():
-        (decision,) = decisions(jax_gemv.explain(case.ours, *case.operands()))
-        measured = autotuning.measure(decision.problem, decision.device)
-    chosen = measured[0][1]
-    best = min((timing for _, timing in measured), key=lambda timing: timing.seconds)
-    goal = Goal("time against the best plan", best.speedup_over(chosen), 1.1, at_most=True)
-    return Result({str(candidate): timing.seconds for candidate, timing in measured}, [goal])
-
-
-def profile(case: Case) -> Result:
-    """What bounds a product: its bytes at the limit, or its arithmetic, timed in the cache."""
-    is_quantized = FORMATS[case.format].quantized
-    with case.precision():
-        a, x = case.operands()
-        copies = cold_copies(a)
-        contenders = {OURS: compiled(case.ours, copies, x)}
-        contenders |= peers.contenders(case, copies, x) if is_quantized else {}
-        case.check(contenders, a, x)
-        part = dataclasses.replace(case, rows=case.rows * CACHED_BYTES // a.nbytes)
-        small, x = part.operands()
-        cached = compiled(part.ours, [small] * WARM_COPIES, x)
-        part.check({OURS: cached}, small, x)
-        timings = race(
-            {LIMIT: limit(), CACHED: cached, **contenders}, ROUNDS, peers.pause(contenders)
-        )
-    scales = {LIMIT: a.nbytes, CACHED: case.rows / part.rows}
-    seconds = {name: timing.seconds * scales.get(name, 1) for name, timing in timings.items()}
-    if not is_quantized:
-        return Result(seconds, [])
-    has_goal = case.format in GOAL_FORMATS
-    share = a.nbytes * timings[OURS].speedup_over(timings[LIMIT])
-    goals = [Goal("share of the streaming read", share, 0.75 if has_goal else 0)]
-    if "ggml" in timings:
-        goals.append(Goal("speed against ggml", lead_over(timings, "ggml"), 1.2 if has_goal else 0))
-    return Result(seconds, goals)
+    return Result.of(timings, goal)
 
 
 def on_avx2(case: Case) -> Result:
@@ -200,21 +113,10 @@ def on_avx2(case: Case) -> Result:
 
 
 PARTS: dict[str, tuple[Callable[[Any], Result], list[Any]]] = {
-    "peers": (against_peers, PEER_CASES),
+    "peers": (profile, PEER_CASES),
     "formats": (profile, FORMAT_CASES),
     "avx2": (on_avx2, AVX2_CASES if "avx512" in native.load("_cpu").isas() else []),
-    "ratios": (
-        against_our_own,
-        [
-            *MORE_VECTORS,
-            Case("int8"),
-            Case("int4"),
-            *ODD_CASES,
-            Case("bfloat16", rows=40960),
-        ],
-    ),
     "sweep": (against_jnp, SWEEP_CASES),
-    "tuning": (against_tuned, PEER_CASES + ODD_CASES),
     "profile": (profile, PROFILE_CASES),
 }
 for module in (structured, solvers, vectors, generation, sharded):
@@ -258,7 +160,7 @@ def main() -> None:
     machines, stored = read(arguments.output)
     kept = {part for part in stored if arguments.match and machines[part] == about}
     results = {part: stored[part] if part in kept else {} for part, _ in tasks}
-    for part, case in progress(tasks, lambda task: f"{task[0]}: {task[1]}"):
+    for part, case in tqdm(tasks, leave=False):
         results[part][str(case)] = PARTS[part][0](case)
         write(arguments.output, part, about, results[part])
     print(tables(results))

@@ -2,11 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from jax_gemv._measure.cases import LIMIT, OURS
+from jax_gemv._measure.cases import OURS, READ
+from jax_gemv._measure.timing import Timing
 from jax_gemv._util.table import as_text
 
 PLAIN = "plain JAX"
@@ -38,6 +39,10 @@ class Result:
     seconds: dict[str, float]
     """By contender. A library's forms have names that start with its own."""
     goals: list[Goal]
+
+    @classmethod
+    def of(cls, timings: Mapping[str, Timing], *goals: Goal) -> "Result":
+        return cls({name: timing.seconds for name, timing in timings.items()}, list(goals))
 
     def best(self, library: str) -> float:
         """The seconds of its fastest form, or NaN if it has none."""
@@ -85,6 +90,27 @@ def ms(seconds: float, unit: str = "") -> str:
     return shown(seconds * 1e3, ".2f" if seconds < 0.01 else ".1f", unit)
 
 
+Column = Callable[[Result], str]
+Table = Callable[[Results], str]
+
+
+def time_of(library: str) -> Column:
+    return lambda result: ms(result.best(library))
+
+
+def ratio(name: str, spec: str = ".2f") -> Column:
+    return lambda result: shown(result.figure(name), spec, "" if "%" in spec else "×")
+
+
+def table(part: str, title: str, columns: Mapping[str, Column]) -> Table:
+    """One for the manual, with a row for each of the part's cases."""
+
+    def row(case: str, result: Result) -> list[str]:
+        return [case.replace(" 4096x4096", ""), *(cell(result) for cell in columns.values())]
+
+    return lambda results: markdown([title, *columns], (row(*r) for r in results[part].items()))
+
+
 def _libraries(results: dict[str, Result]) -> list[str]:
     return [name for name in COLORS if any(r.best(name) > 0 for r in results.values())]
 
@@ -109,14 +135,14 @@ def tables(results: Results) -> str:
     found = []
     for part in ("peers", "formats", "profile"):
         if cases := results.get(part):
-            names = [LIMIT, *([] if part == "peers" else [CACHED]), *_libraries(cases)]
+            names = [READ, CACHED, *_libraries(cases)]
             rows = [[case, *(ms(r.best(name)) for name in names)] for case, r in cases.items()]
             found.append(as_text(["milliseconds", *names], rows))
     return "".join(f"\n{table}\n" for table in [*found, _goals(results)])
 
 
 def plot(results: Results, title: str, path: Path) -> None:
-    """Each library's best form, as a share of memory's limit."""
+    """Each library's best form, as a share of a streaming read's speed."""
     from matplotlib.figure import Figure
 
     cases = results["peers"]
@@ -126,7 +152,7 @@ def plot(results: Results, title: str, path: Path) -> None:
     for place, result in enumerate(cases.values()):
         present = [name for name in libraries if result.best(name) > 0]
         for i, name in enumerate(present):
-            share = 100 * result.best(LIMIT) / result.best(name)
+            share = 100 * result.best(READ) / result.best(name)
             middle = place + (i - (len(present) - 1) / 2) * width
             axes.bar(middle, share, width, color=COLORS[name], label=name)
     axes.axhline(100, color="black", linewidth=0.8, linestyle="--")

@@ -9,13 +9,12 @@ A table goes between a line `<!-- table: NAME -->` and the next `<!-- end -->`. 
 import json
 import re
 import textwrap
-from collections.abc import Callable
 from pathlib import Path
 
-from cpu_report import CACHED, PLAIN, Result, Results, markdown, ms, read, shown
+from cpu_report import CACHED, PLAIN, Result, Results, markdown, ms, read, shown, table, time_of
 from parts import generation, sharded, solvers, structured, vectors
 
-from jax_gemv._measure.cases import LIMIT, OURS
+from jax_gemv._measure.cases import OURS, READ
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
@@ -35,26 +34,16 @@ def headline(results: Results) -> str:
     rows = []
     for format in ("bfloat16", "int8", "int4"):
         result = results["peers"][format + SQUARE]
-        times = (ms(result.best(name), " ms") for name in (OURS, PLAIN, "ggml", LIMIT))
+        times = (ms(result.best(name), " ms") for name in (OURS, PLAIN, "ggml", READ))
         rows.append([f"4096 × 4096, {format}", *times])
     for case in ("135M BF16", "135M Q4_K_M"):
         result = results["generation"][case]
-        names = OURS, PLAIN, generation.PEER, LIMIT
-        rates = (shown(1 / result.best(name), ".0f", " tokens/s") for name in names)
+        names = OURS, PLAIN, generation.PEER, READ
+        rates = (generation.rate(name, " tokens/s")(result) for name in names)
         rows.append([f"Decoding SmolLM2-{case}, after a prompt of 512 tokens", *rates])
     return markdown(
         ["", "jax-gemv", "Plain JAX", "ggml, llama.cpp", "Just reading the bytes"], rows
     )
-
-
-def products(results: Results) -> str:
-    names = {LIMIT: "Limit", OURS: "jax-gemv", PLAIN: "Plain JAX"}
-    names |= {name: name for name in ("NumPy", "PyTorch", "ggml")}
-    rows = [
-        [case.replace(" 4096x4096", ""), *(ms(result.best(name)) for name in names)]
-        for case, result in results["peers"].items()
-    ]
-    return markdown(["Case", *names.values()], rows)
 
 
 def format_speeds(results: Results) -> str:
@@ -72,8 +61,8 @@ def format_speeds(results: Results) -> str:
         ]
         for case, result in results["formats"].items()
     ]
-    header = ["Format", "Of the limit's speed", "Against ggml", "Arithmetic alone"]
-    return markdown([*header, "AVX2: of the limit's", "AVX2: against ggml"], rows)
+    header = ["Format", "Of a read's speed", "Against ggml", "Arithmetic alone"]
+    return markdown([*header, "AVX2: of a read's", "AVX2: against ggml"], rows)
 
 
 def sweep(results: Results) -> str:
@@ -86,10 +75,10 @@ def sweep(results: Results) -> str:
     return markdown(["They run on", "Products", "Slowest", "Median", "Fastest"], rows)
 
 
-def formats(results: Results) -> str:
+def quantization_table(folder: Path) -> str:
     rows = []
-    for name, found in json.loads((RESULTS / "quantization.json").read_text())["formats"].items():
-        error, timed = found["error"], results["formats"].get(name + SQUARE)
+    for name, found in json.loads((folder / "quantization.json").read_text())["formats"].items():
+        error = found["error"]
         fallback = f" with `{error['fallback']}`" if error["fallback"] else ""
         rows.append(
             [
@@ -99,17 +88,16 @@ def formats(results: Results) -> str:
                 shown(error["llama_cpp"] and error["llama_cpp"]["rms_error"], ".2%"),
                 shown(error["ours"]["kl"], ".2g") + fallback,
                 shown(found["time"]["ratio"], ".1f", "×"),
-                ms(timed.best(OURS), " ms") if timed else "",
             ]
         )
-    header = ["Format", "Bits", "RMS error", "llama.cpp's", "KL", "Quantizing", "Product"]
+    header = ["Format", "Bits", "RMS error", "llama.cpp's", "KL", "Quantizing"]
     return markdown(header, rows)
 
 
-TABLES: dict[str, Callable[[Results], str]] = {
-    table.__name__.replace("_", " "): table
-    for table in (headline, products, format_speeds, sweep, formats)
-}
+_TIMES = {"Read": time_of(READ), "jax-gemv": time_of(OURS), "Plain JAX": time_of(PLAIN)}
+_TIMES |= {name: time_of(name) for name in ("NumPy", "PyTorch", "ggml")}
+TABLES = {"products": table("peers", "Case", _TIMES), "headline": headline, "sweep": sweep}
+TABLES |= {"format speeds": format_speeds, "formats": lambda _: quantization_table(RESULTS)}
 for module in (structured, solvers, vectors, generation, sharded):
     TABLES |= module.TABLES
 
@@ -119,11 +107,9 @@ def with_tables(text: str) -> str:
 
     def fill(match: re.Match[str]) -> str:
         name = match[1]
-        if name.startswith("machine "):
-            table = machine(machines[name.removeprefix("machine ")])
-        else:
-            table = TABLES[name](results)
-        return f"<!-- table: {name} -->\n{table}\n<!-- end -->"
+        part = name.removeprefix("machine ")
+        text = TABLES[name](results) if part == name else machine(machines[part])
+        return f"<!-- table: {name} -->\n{text}\n<!-- end -->"
 
     return re.sub(r"<!-- table: ([\w ]+) -->\n.*?<!-- end -->", fill, text, flags=re.DOTALL)
 

@@ -8,7 +8,6 @@
 import argparse
 import contextlib
 import dataclasses
-import functools
 import importlib.util
 import json
 import math
@@ -20,11 +19,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from gpu_cases import EIGHT_VECTORS, GOAL_CASES, QUANTIZED_GOALS, GpuCase, sweep
 from gpu_summary import BASELINE, COPY, OURS, PEERS, Result, tables
 
-import jax_gemv
+from jax_gemv._api.explain import decisions
+from jax_gemv._measure import timing
 from jax_gemv._measure.timing import Contender, cold_copies, compiled, graph_order, race
 from jax_gemv._planning.heuristic import candidates
 from jax_gemv._planning.tuning import pinned
@@ -41,21 +40,6 @@ def _rehearsing() -> bool:
 
 def _matrices(a: Any) -> list[Any]:
     return [a] if _rehearsing() else cold_copies(a)
-
-
-@functools.cache
-def device_copy() -> Contender:
-    """Its time is seconds for each byte read or written. A launch is far longer than a dispatch."""
-    step = jax.jit(jnp.invert, donate_argnums=0)
-    words = jax.random.bits(jax.random.key(0), (1 << (16 if _rehearsing() else 28),), jnp.uint32)
-
-    def run(passes: int) -> None:
-        nonlocal words
-        for _ in range(passes):
-            words = step(words)
-        words.block_until_ready()
-
-    return Contender(run, 2 * words.nbytes)
 
 
 def _replayed(product: Callable[[Any], Any], matrices: Sequence[Any]) -> Contender:
@@ -108,9 +92,7 @@ def measure(nominal: GpuCase, device: Gpu, every_plan: bool, failures: list[str]
     case = nominal.shrunk() if _rehearsing() else nominal
     a, x = case.operands()
     copies = _matrices(a)
-    decision = jax_gemv.explain(case.ours, a, x)[0]._decision
-    assert decision is not None and decision.problem is not None
-    problem = decision.problem
+    problem = decisions(case.ours, a, x)[0].problem
     ranked = candidates(problem, device)
     contenders = {OURS: compiled(case.ours, copies, x)}
 
@@ -138,7 +120,7 @@ def measure(nominal: GpuCase, device: Gpu, every_plan: bool, failures: list[str]
         raise ArithmeticError("there is nothing right to compare")
     if nominal in (*EIGHT_VECTORS, *QUANTIZED_GOALS):
         contenders[BASELINE] = _baseline(case)
-    timings = race({COPY: device_copy(), **contenders}, ROUNDS)
+    timings = race({COPY: timing.streaming_read(a.nbytes), **contenders}, ROUNDS)
     estimates = {str(plan): plan.launch.seconds for plan in plans}
     return Result(nominal, str(ranked[0]), a.nbytes, timings, estimates)
 
@@ -169,8 +151,10 @@ def run(tasks: Sequence[tuple[str, GpuCase]], device: Gpu, seconds: float, outpu
         lines = [
             f"{len(results)} of {len(tasks)} products on {device.name}, JAX {jax.__version__}."
         ]
-        lines += ["PyTorch is not installed, so cuBLAS is left out."] * (not HAS_TORCH)
-        lines += ["A rehearsal in the emulator: no figure says anything of a GPU."] * _rehearsing()
+        if not HAS_TORCH:
+            lines.append("PyTorch is not installed, so cuBLAS is left out.")
+        if _rehearsing():
+            lines.append("A rehearsal in the emulator: no figure says anything of a GPU.")
         summary = "\n\n".join([*lines, tables(results), *(f"FAILED {each}" for each in failures)])
         (output / "gpu.txt").write_text(summary + "\n")
     print(summary)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import random
-from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,19 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jax_gemv
 from jax_gemv._measure.accuracy import Expected
-from jax_gemv._measure.cases import PEER_SLACK, Case, Product
+from jax_gemv._measure.cases import Case, Product, dense
 from jax_gemv._measure.random_operands import random_matrix
-from jax_gemv._measure.timing import Contender
 from jax_gemv._weights.formats import FORMATS, QUANTIZED, WHOLE_CODES
 
 MOST_SUMMED_VECTORS = 16
 """With more, a multiply and sum is far behind the dot, and slow to time."""
-
-
-def dense(a: Any, dtype: Any) -> jax.Array:
-    return a.dequantize(dtype) if isinstance(a, jax_gemv.QuantizedMatrix) else a
 
 
 @dataclass(frozen=True)
@@ -79,20 +72,10 @@ class GpuCase(Case):
             forms["XLA sum"] = super().plain_forms()["multiply, sum"]
         return forms
 
-    def wrong(
-        self, contenders: dict[str, Contender], a: Any, x: jax.Array, ours: Container[str] = ()
-    ) -> list[str]:
-        """Those that disagree with float64. Peers may round weights of 16 bits or fewer."""
+    def expected(self, a: Any, x: Any) -> Expected:
         if self.is_for_solvers:
-            expected = self.expected(a, x)
-        else:
-            expected = Expected(a, x, self.transposed, sampled=True)
-        slack = PEER_SLACK if self.stored.bits <= 16 else 0
-        return [
-            name
-            for name, each in contenders.items()
-            if not expected.is_right(each.result, 0 if name in ours else slack)
-        ]
+            return super().expected(a, x)
+        return Expected(a, x, self.transposed, sampled=True)
 
 
 def _layers(hidden: int, keys: int, feed_forward: int, words: int) -> list[tuple[int, int]]:

@@ -24,7 +24,7 @@ class Result:
     plan: str
     nbytes: int
     timings: dict[str, Timing]
-    """Of one race. The copy's is per byte."""
+    """Of one race."""
     estimates: dict[str, float]
     """The cost model's seconds for each plan that was timed."""
 
@@ -38,7 +38,7 @@ class Result:
 
     @property
     def share_of_copy(self) -> float:
-        return self.nbytes * self.speedup_over(COPY)
+        return self.speedup_over(COPY)
 
 
 def _is_large(case: GpuCase) -> bool:

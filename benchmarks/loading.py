@@ -6,16 +6,14 @@ The file is in the page cache. Each type has a new process, so the peak is its o
 import multiprocessing
 import re
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import gguf
 import jax
 import numpy as np
 
 import jax_gemv
+from jax_gemv._measure.timing import eager, race
 
 TYPES = ["Q4_0", "Q8_0", "Q4_K", "Q6_K"]
 FILE_BYTES = 300_000_000
@@ -41,22 +39,14 @@ def memory(key: str) -> int:
     return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def seconds(fn: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    result = fn()
-    elapsed = time.perf_counter() - start
-    del result
-    return elapsed
-
-
 def measure(path: Path) -> str:
     jax.devices()
     before = memory("VmRSS")
     result = jax_gemv.load(path)["w"].nbytes
     extra = memory("VmHWM") - before - result - path.stat().st_size
-    runs = [lambda: jax_gemv.load(path), lambda: np.array(np.memmap(path, mode="r"))]
-    load, copy = np.min([[seconds(run) for run in runs] for _ in range(ROUNDS)], axis=0)
-    return f"{load:.2f} s | {load / copy:.1f} | {extra / 1e6:.0f} MB"
+    runs = {"load": jax_gemv.load, "copy": lambda path: np.array(np.memmap(path, mode="r"))}
+    load, copy = race({name: eager(run, [path]) for name, run in runs.items()}, ROUNDS).values()
+    return f"{load.seconds:.2f} s | {copy.speedup_over(load):.1f} | {extra / 1e6:.0f} MB"
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from huggingface_hub import hf_hub_download
 
 import jax_gemv
 from jax_gemv._accelerate.showing import dequantized, is_quantized
-from jax_gemv._measure.timing import Contender, race
+from jax_gemv._measure.timing import eager, race, temporaries
 from jax_gemv._util.table import as_text
 
 FORMAT = "q4_k"
@@ -115,12 +115,6 @@ def llama() -> Model:
     return Model(step, params, jnp.array([[1]]), (past, jnp.array(0)))
 
 
-def temporaries(fn: Callable[..., Any], *args: Any) -> int:
-    memory = jax.jit(fn).lower(*args).compile().memory_analysis()
-    assert memory is not None
-    return memory.temp_size_in_bytes
-
-
 def check(name: str, model: Model) -> list[str]:
     step, params, token, cache = model
     small = jax_gemv.quantize_model(step, params, token, cache, format=FORMAT)
@@ -187,7 +181,7 @@ def solvers() -> str:
             if after > before + a.nbytes / 20:
                 raise MemoryError(f"{name} needs {after} bytes of temporaries, up from {before}.")
             plans = jax_gemv.explain(ours, a, x)
-            steps = {plan._copied_by for plan in plans if plan.copied_bytes >= a.nbytes}
+            steps = {plan._copied_by for plan in plans if (plan.copied_bytes or 0) >= a.nbytes}
             taken = sum(plan.kernel != "xla" for plan in plans)
             sizes = (f"{size / a.nbytes:.1%}" for size in (before, after))
             rows.append([name, str(taken), *sizes, ", ".join(steps)])
@@ -203,21 +197,21 @@ def speed() -> str:
         logits, cache = step(params, token, cache)
         return logits.argmax(-1).astype(token.dtype), cache
 
-    def contender(params: Any) -> Contender:
-        fast = jax.jit(jax_gemv.accelerate(greedy, dequantize=jnp.bfloat16))
+    fast = jax.jit(jax_gemv.accelerate(greedy, dequantize=jnp.bfloat16))
 
-        def run(passes: int) -> None:
-            for _ in range(passes):
-                token, cache = first, empty
-                for _ in range(TIMED_TOKENS):
-                    token, cache = fast(params, token, cache)
-                token.block_until_ready()
+    def decode(params: Any) -> jax.Array:
+        token, cache = first, empty
+        for _ in range(TIMED_TOKENS):
+            token, cache = fast(params, token, cache)
+        return token
 
-        return Contender(run, TIMED_TOKENS)
-
-    timings = race({"bf16": contender(params), FORMAT: contender(small)})
+    timings = race({"bf16": eager(decode, [params]), FORMAT: eager(decode, [small])})
     rows = [
-        [name, f"{timing.seconds * 1e3:.1f} ms", f"{timing.speedup_over(timings['bf16']):.2f}x"]
+        [
+            name,
+            f"{timing.seconds / TIMED_TOKENS * 1e3:.1f} ms",
+            f"{timing.speedup_over(timings['bf16']):.2f}x",
+        ]
         for name, timing in timings.items()
     ]
     return as_text(["GPT-2 under accelerate", "a token", "speed-up"], rows)

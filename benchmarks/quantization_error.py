@@ -12,7 +12,6 @@ import functools
 import json
 import os
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,11 +21,12 @@ import jax
 import jax.numpy as jnp
 import llama_cpp
 import numpy as np
+from doc_tables import quantization_table
 from jax import Array, lax
+from tqdm import tqdm
 
 import jax_gemv
-from jax_gemv._measure.timing import Timing
-from jax_gemv._util.table import as_text
+from jax_gemv._measure.timing import eager, race
 from jax_gemv._weights.formats import FORMATS, SUPERBLOCK
 from jax_gemv._weights.recipes import RECIPES
 
@@ -103,9 +103,8 @@ def predict(config: Config, weights: Weights, texts: Array) -> Array:
 
 
 @jax.jit
-def compare(expected: Array, found: Array) -> tuple[Array, Array]:
-    divergence = jnp.sum(jnp.exp(expected) * (expected - found), axis=-1).mean()
-    return divergence, jnp.mean(found.argmax(-1) == expected.argmax(-1))
+def divergence(expected: Array, found: Array) -> Array:
+    return jnp.sum(jnp.exp(expected) * (expected - found), axis=-1).mean()
 
 
 def squares(array: np.ndarray) -> float:
@@ -146,98 +145,44 @@ class Model:
 
     def errors(self, round: Callable[..., tuple[np.ndarray, int]], format: str) -> dict[str, Any]:
         """`bits` and `rms_error` are of the long rows, which every format fits."""
-        long, long_bytes = round(self.long, format)
-        short, short_bytes = round(self.short, SHORT_ROWS.get(format, format))
-        errors = squares(long - self.long), squares(short - self.short)
-        totals = squares(self.long), squares(self.short)
-        divergence, agreement = compare(self.expected, self.predict(long, short))
+        long, nbytes = round(self.long, format)
+        short, _ = round(self.short, SHORT_ROWS.get(format, format))
         return {
-            "bits": 8 * long_bytes / long.size,
-            "rms_error": (errors[0] / totals[0]) ** 0.5,
-            "model_bits": 8 * (long_bytes + short_bytes) / (long.size + short.size),
-            "model_rms_error": (sum(errors) / sum(totals)) ** 0.5,
-            "kl": float(divergence),
-            "same_top_token": float(agreement),
+            "bits": 8 * nbytes / long.size,
+            "rms_error": (squares(long - self.long) / squares(self.long)) ** 0.5,
+            "kl": float(divergence(self.expected, self.predict(long, short))),
         }
 
 
-def error_part(model: Model, format: str, group_size: int | None, has_peer: bool) -> dict[str, Any]:
-    ours = functools.partial(our_round, group_size=group_size)
-    return {
-        "fallback": SHORT_ROWS.get(format),
-        "ours": model.errors(ours, format),
-        "llama_cpp": model.errors(ggml_round, format) if has_peer else None,
+def measure(model: Model, name: str) -> dict[str, Any]:
+    """In the race, both sides read the same f32 NumPy array, and allocate their results."""
+    (format, group_size), w = CASES[name], model.long[:TIMED_ROWS]
+    error: dict[str, Any] = {"fallback": SHORT_ROWS.get(format), "llama_cpp": None}
+    error["ours"] = model.errors(functools.partial(our_round, group_size=group_size), format)
+    if name not in GGML_NAMES:
+        return {"error": error, "time": {"ratio": None}}
+    error["llama_cpp"] = model.errors(ggml_round, format)
+    runs = {
+        "ours": eager(lambda w: quantize(w, format, group_size), [w]),
+        "peer": eager(lambda w: ggml_quantize(w, format), [w]),
     }
-
-
-def seconds(run: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(run())
-    return time.perf_counter() - start
-
-
-def time_part(model: Model, format: str, group_size: int | None, has_peer: bool) -> dict[str, Any]:
-    """Both read the same f32 NumPy array, in turn, and allocate their results."""
-    w = model.long[:TIMED_ROWS]
-    runs: list[Callable[[], Any]] = [lambda: quantize(w, format, group_size)]
-    runs += [lambda: ggml_quantize(w, format)] if has_peer else []
-    jax.clear_caches()
-    first = seconds(runs[0])
-    rounds = [[seconds(run) for run in runs] for _ in range(ROUNDS)]
-    ours, *peer = map(Timing, zip(*rounds, strict=True))
-    return {
-        "ns_per_weight": 1e9 * ours.seconds / w.size,
-        "llama_cpp_ns_per_weight": 1e9 * peer[0].seconds / w.size if peer else None,
-        "ratio": peer[0].speedup_over(ours) if peer else None,
-        "compile_seconds": first - ours.seconds,
-    }
-
-
-PARTS = {"error": error_part, "time": time_part}
-COLUMNS = {
-    "bits": ("error.ours.bits", ".2f"),
-    "RMS error": ("error.ours.rms_error", ".2%"),
-    "llama.cpp's": ("error.llama_cpp.rms_error", ".2%"),
-    "short rows": ("error.fallback", ""),
-    "KL, nats": ("error.ours.kl", ".4f"),
-    "llama.cpp's KL": ("error.llama_cpp.kl", ".4f"),
-    "ns a weight": ("time.ns_per_weight", ".1f"),
-    "× llama.cpp's": ("time.ratio", ".2f"),
-    "compiling, s": ("time.compile_seconds", ".1f"),
-}
-
-
-def cell(result: Any, path: str, style: str) -> str:
-    for key in path.split("."):
-        result = (result or {}).get(key)
-    return "" if result is None else format(result, style)
+    ours, peer = race(runs, ROUNDS).values()
+    return {"error": error, "time": {"ratio": peer.speedup_over(ours)}}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--formats", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     arguments = parser.parse_args()
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # Before XLA starts its threads.
     jax.config.update("jax_platforms", "cpu")
     arguments.output.mkdir(parents=True, exist_ok=True)
-    path = arguments.output / "quantization.json"
-
-    # A run of some parts or formats updates the last one's results.
-    results = json.loads(path.read_text())["formats"] if path.exists() else {}
     model, about = Model(), machine() | {"device": "one core"}
-    for name in arguments.formats:
-        format, group_size = CASES[name]
-        grouping = {"format": format, "group_size": FORMATS[format].group_size or group_size}
-        result = results.setdefault(name, grouping)
-        for part in arguments.parts:
-            print(f"{name}: {part}", flush=True)
-            result[part] = PARTS[part](model, format, group_size, name in GGML_NAMES)
-        document = {"machine": about, "model": MODEL, "formats": results}
-        path.write_text(json.dumps(document, indent=1) + "\n")
-    rows = [[name, *(cell(r, *c) for c in COLUMNS.values())] for name, r in results.items()]
-    print(as_text(["format", *COLUMNS], rows), f"\nThe results are in {path}.", sep="\n")
+    results = {name: measure(model, name) for name in tqdm(arguments.formats, leave=False)}
+    document = {"machine": about, "model": MODEL, "formats": results}
+    (arguments.output / "quantization.json").write_text(json.dumps(document, indent=1) + "\n")
+    print(quantization_table(arguments.output))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """The benchmark's part for examples/llama.py against llama.cpp, from the same GGUF file."""
 
 import ctypes
+import dataclasses
 import functools
 import sys
-import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import numpy as np
 import peers
-from cpu_report import PLAIN, Goal, Result, Results, markdown, shown
+from cpu_report import PLAIN, Column, Goal, Result, ratio, shown, table
 from peers.llama_files import convert_to_gguf, quantize_gguf
 
 import jax_gemv
-from jax_gemv._measure.cases import LIMIT, OURS
-from jax_gemv._measure.timing import Timing, race
+from jax_gemv._measure.cases import OURS, READ
+from jax_gemv._measure.timing import Contender, eager
 
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "examples"))
@@ -110,11 +110,8 @@ def _in_llama_cpp(path: Path, prompt: list[int], flash_attention: bool) -> Steps
     return read, write
 
 
-def _seconds(step: Callable[[], Any]) -> float:
-    time.sleep(peers.pause([]))
-    started = time.perf_counter()
-    step()
-    return time.perf_counter() - started
+def _each(step: Callable[[], Any], tokens: int) -> Contender:
+    return dataclasses.replace(eager(lambda _: step()), products=tokens)
 
 
 @functools.cache
@@ -144,15 +141,12 @@ def generation(case: str) -> Result:
         raise ArithmeticError(f"The engines disagree on the first tokens of {case}: {starts}")
 
     nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
-    samples: dict[str, list[float]] = {LIMIT: []}
-    for finished in range(ROUNDS):
-        samples[LIMIT].append(race({LIMIT: peers.limit()}, 1)[LIMIT].seconds * nbytes)
-        for name, (read, _) in engines.items():
-            if name.startswith((OURS, PEER)) and finished < PROMPT_ROUNDS:
-                samples.setdefault(f"prompt, {name}", []).append(_seconds(read) / len(prompt))
-        for name, (_, write) in engines.items():
-            samples.setdefault(name, []).append(_seconds(write) / TOKENS)
-    timings = {name: Timing(tuple(found)) for name, found in samples.items()}
+    timings = peers.race(
+        {n: _each(write, TOKENS) for n, (_, write) in engines.items()}, ROUNDS, nbytes
+    )
+    readers = {n: read for n, (read, _) in engines.items() if n.startswith((OURS, PEER))}
+    prompts = {f"prompt, {name}": _each(read, len(prompt)) for name, read in readers.items()}
+    timings = peers.race(prompts, PROMPT_ROUNDS, nbytes) | timings
     slowdown = timings[OURS].speedup_over(timings[f"{MANY_SLOTS} slots"])
     reading = timings[f"prompt, {OURS}"].speedup_over(peers.fastest(timings, f"prompt, {PEER}"))
     goals = [
@@ -160,27 +154,22 @@ def generation(case: str) -> Result:
         Goal("prompt against llama.cpp", reading, 1),
         Goal(f"time with {MANY_SLOTS} slots", slowdown, 1.15, at_most=True),
     ]
-    return Result({name: timing.seconds for name, timing in timings.items()}, goals)
+    return Result.of(timings, *goals)
 
 
-def table(results: Results) -> str:
-    def rates(result: Result, *names: str) -> list[str]:
-        return [shown(1 / result.best(name), ".0f") for name in names]
-
-    rows = [
-        [
-            case,
-            *rates(result, f"prompt, {OURS}", f"prompt, {PEER}"),
-            shown(result.figure("prompt"), ".2f", "×"),
-            *rates(result, LIMIT, OURS, PEER),
-            shown(result.figure("decoding"), ".2f", "×"),
-            shown(result.figure("slots"), ".2f", "×"),
-        ]
-        for case, result in results["generation"].items()
-    ]
-    header = ["SmolLM2", "Prompt: ours", PEER, "Ratio", "Decoding: limit", "Ours", PEER, "Ratio"]
-    return markdown([*header, f"Time with {MANY_SLOTS} slots"], rows)
+def rate(library: str, unit: str = "") -> Column:
+    return lambda result: shown(1 / result.best(library), ".0f", unit)
 
 
+_COLUMNS = {
+    "Prompt: ours": rate(f"prompt, {OURS}"),
+    f"Prompt: {PEER}": rate(f"prompt, {PEER}"),
+    "Prompt: ratio": ratio("prompt"),
+    "Decoding: a read": rate(READ),
+    "Ours": rate(OURS),
+    PEER: rate(PEER),
+    "Ratio": ratio("decoding"),
+    f"Time with {MANY_SLOTS} slots": ratio("slots"),
+}
 PARTS = {"generation": (generation, CASES if "ggml" in peers.INSTALLED else [])}
-TABLES = {"generation": table}
+TABLES = {"generation": table("generation", "SmolLM2", _COLUMNS)}

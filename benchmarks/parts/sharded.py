@@ -3,23 +3,19 @@
 JAX fixes its count of devices when it starts, so each case runs in a process of its own.
 """
 
-import dataclasses
-import json
-import os
-import subprocess
-import sys
+import multiprocessing
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from cpu_report import PLAIN, Goal, Result, Results, markdown, ms, shown
+from cpu_report import PLAIN, Goal, Result, ratio, table, time_of
 from jax import P
 from peers import lead_over
 
 import jax_gemv
 from jax_gemv._measure.cases import OURS
-from jax_gemv._measure.timing import Contender, race
+from jax_gemv._measure.timing import eager, race
 
 DEVICES = 4
 SIZE = 8192
@@ -46,31 +42,25 @@ def _system() -> tuple[np.ndarray, np.ndarray]:
 
 
 def _solver(form: str) -> Any:
-    def solve(a: jax.Array, b: jax.Array) -> jax.Array:
+    def solve(system: tuple[jax.Array, jax.Array]) -> jax.Array:
+        a, b = system
         return jax.scipy.sparse.linalg.cg(lambda v: FORMS[form](a, v), b, tol=0, maxiter=STEPS)[0]
 
     return solve
 
 
-def _contender(solve: Any, *args: jax.Array) -> Contender:
-    compiled = jax.jit(solve).lower(*args).compile()
-
-    def run(passes: int) -> None:
-        for _ in range(passes):
-            compiled(*args).block_until_ready()
-
-    return Contender(run, 1, np.asarray(compiled(*args)))
-
-
 def _measure(split: str) -> Result:
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", DEVICES)
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("d", "e"))
     a, b = _system()
     args = jax.device_put((a, b), tuple(jax.NamedSharding(mesh, s) for s in (SPLITS[split], P())))
-    contenders = {f"{PLAIN} {form}": _contender(_solver(form), *args) for form in FORMS}
-    contenders[OURS] = _contender(jax_gemv.accelerate(_solver("a @ v")), *args)
+    solvers = {f"{PLAIN} {form}": _solver(form) for form in FORMS}
+    solvers[OURS] = jax_gemv.accelerate(_solver("a @ v"))
+    contenders = {name: eager(jax.jit(solve), [args]) for name, solve in solvers.items()}
     wide = a.astype(np.float32)
     for name, contender in contenders.items():
-        residual = np.linalg.norm(wide @ contender.result - b) / np.linalg.norm(b)
+        residual = np.linalg.norm(wide @ np.asarray(contender.result) - b) / np.linalg.norm(b)
         if not residual <= TOLERANCE:
             raise ArithmeticError(f"{name} leaves a residual of {residual:.1e}, so isn't timed.")
     timings = race(contenders, ROUNDS)
@@ -78,30 +68,20 @@ def _measure(split: str) -> Result:
         Goal("speed against the same solve", lead_over(timings, f"{PLAIN} a @ v"), 2),
         Goal("speed against plain JAX's best", lead_over(timings, PLAIN), 1),
     ]
-    return Result({name: timing.seconds for name, timing in timings.items()}, goals)
+    return Result.of(timings, *goals)
 
 
 def sharded_solve(split: str) -> Result:
-    variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(DEVICES)}
-    found = json.loads(subprocess.check_output([sys.executable, __file__, split], env=variables))
-    return Result(found["seconds"], [Goal(**goal) for goal in found["goals"]])
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_measure, [split])
 
 
-def mesh(results: Results) -> str:
-    rows = [
-        [
-            split.capitalize(),
-            *(ms(result.best(name)) for name in (f"{PLAIN} a @ v", PLAIN, OURS)),
-            *(shown(goal.figure, ".1f", "×") for goal in result.goals),
-        ]
-        for split, result in results["mesh"].items()
-    ]
-    header = ["Split by", "Plain JAX", "Its fastest form", "Under `accelerate`", "Speed-up"]
-    return markdown([*header, "Over the fastest"], rows)
-
-
+_COLUMNS = {
+    "Plain JAX": time_of(f"{PLAIN} a @ v"),
+    "Its fastest form": time_of(PLAIN),
+    "Under `accelerate`": time_of(OURS),
+    "Speed-up": ratio("same solve", ".1f"),
+    "Over the fastest": ratio("best", ".1f"),
+}
 PARTS = {"mesh": (sharded_solve, list(SPLITS))}
-TABLES = {"mesh": mesh}
-
-if __name__ == "__main__":
-    print(json.dumps(dataclasses.asdict(_measure(sys.argv[1]))))
+TABLES = {"mesh": table("mesh", "Split by", _COLUMNS)}

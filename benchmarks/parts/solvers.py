@@ -1,20 +1,18 @@
 """The benchmark's part for unmodified solvers, with and without `accelerate`."""
 
 import importlib.util
-import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import peers
-from cpu_report import PLAIN, Goal, Result, Results, markdown, ms, shown
+from cpu_report import PLAIN, Goal, Result, ratio, table, time_of
 
 import jax_gemv
 from jax_gemv._measure.cases import OURS
 from jax_gemv._measure.random_operands import random_floats
-from jax_gemv._measure.timing import Contender, cold_copies, race
+from jax_gemv._measure.timing import cold_copies, eager, race
 
 SIZE = 4096
 TOLERANCE = 1e-4
@@ -47,39 +45,26 @@ PROGRAMS: dict[str, tuple[Callable[..., jax.Array], str, str, float]] = {
 }
 
 
-def _contender(fn: Callable[..., Any], copies: list[jax.Array], b: jax.Array) -> Contender:
-    """A solve reads its matrix many times, so it is as cold as it is for a user: at the start."""
-    compiled, turns = jax.jit(fn).lower(copies[0], b).compile(), itertools.cycle(copies)
-
-    def run(passes: int) -> None:
-        for _ in range(passes):
-            compiled(next(turns), b).block_until_ready()
-
-    return Contender(run, 1, np.asarray(compiled(copies[0], b)))
-
-
 def solver(name: str) -> Result:
     (fn, a_dtype, b_dtype, goal), rng = PROGRAMS[name], np.random.default_rng(0)
     noise = rng.standard_normal((SIZE, SIZE), np.float32) / np.float32(4 * SIZE**0.5)
     a = np.eye(SIZE, dtype=a_dtype) + (noise + 1j * noise.T if a_dtype == "complex64" else noise)
     copies, b = cold_copies(jnp.asarray(a, a_dtype)), random_floats(rng, (SIZE,), b_dtype)
-    sides = {PLAIN: fn, OURS: jax_gemv.accelerate(fn)}
-    contenders = {side: _contender(each, copies, b) for side, each in sides.items()}
+    plain, ours = jax.jit(fn), jax.jit(jax_gemv.accelerate(fn))
+    # A solve reads its matrix many times, so it is as cold as it is for a user: at the start.
+    contenders = {
+        PLAIN: eager(lambda a: plain(a, b), copies),
+        OURS: eager(lambda a: ours(a, b), copies),
+    }
     expected, found = (contender.result for contender in contenders.values())
     if not np.linalg.norm(found - expected) <= TOLERANCE * np.linalg.norm(expected):
         raise ArithmeticError(f"The results of {name} differ, so it isn't timed.")
     timings = race(contenders, 5)
-    goals = [Goal("speed against plain JAX", peers.lead_over(timings, PLAIN), goal)]
-    return Result({side: timing.seconds for side, timing in timings.items()}, goals)
-
-
-def table(results: Results) -> str:
-    rows = [
-        [name, *(ms(r.best(side)) for side in (PLAIN, OURS)), shown(r.figure("speed"), ".1f", "×")]
-        for name, r in results["solvers"].items()
-    ]
-    return markdown(["Program", "Plain JAX", "Under `accelerate`", "Speed-up"], rows)
+    return Result.of(
+        timings, Goal("speed against plain JAX", peers.lead_over(timings, PLAIN), goal)
+    )
 
 
 PARTS = {"solvers": (solver, list(PROGRAMS) if importlib.util.find_spec("diffrax") else [])}
-TABLES = {"solvers": table}
+_TIMES = {"Plain JAX": time_of(PLAIN), "Under `accelerate`": time_of(OURS)}
+TABLES = {"solvers": table("solvers", "Program", _TIMES | {"Speed-up": ratio("speed", ".1f")})}

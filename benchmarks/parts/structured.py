@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import peers
-from cpu_report import PLAIN, Goal, Result, Results, markdown, ms, shown
-from peers import lead_over, limit
+from cpu_report import PLAIN, Goal, Result, ratio, table, time_of
+from peers import lead_over
 from scipy.linalg import blas
 
 import jax_gemv
-from jax_gemv._measure.cases import LIMIT, OURS, Case
-from jax_gemv._measure.timing import Contender, cold_copies, compiled, race
+from jax_gemv._measure.cases import OURS, READ, Case
+from jax_gemv._measure.timing import Contender, cold_copies, compiled, eager, race
 
 GENERAL = "our general products"
 PAIRS = [("complex64", ""), ("complex128", ""), ("float32", "complex64"), ("float64", "complex128")]
@@ -57,10 +57,7 @@ def _numpy(case: Case, copies: list[Any], x: Any) -> dict[str, Contender]:
         }
     elif case.x_dtype:
         forms = {"einsum": lambda a: np.einsum("mk,k->m", a, x)}
-    return {
-        f"NumPy {name}": peers.eager(form, matrices, form(matrices[0]))
-        for name, form in forms.items()
-    }
+    return {f"NumPy {name}": eager(form, matrices) for name, form in forms.items()}
 
 
 def mixed(case: Case) -> Result:
@@ -71,15 +68,12 @@ def mixed(case: Case) -> Result:
         contenders |= {f"{PLAIN} {n}": compiled(forms[n], copies, x) for n in list(forms)[1:]}
         # NumPy's einsum adds up in one chain, beyond our bound.
         case.check({name: c for name, c in contenders.items() if name != "NumPy einsum"}, a, x)
-        timings = race({LIMIT: limit(), **contenders}, 5, peers.pause(contenders))
-    seconds = {name: timing.seconds for name, timing in timings.items()}
-    seconds[LIMIT] *= a.nbytes
+        timings = peers.race(contenders, 5, a.nbytes)
     has_goal = case.stored.bits > 16
-    share = a.nbytes * lead_over(timings, LIMIT)
-    goals = [Goal("share of the streaming read", share, 0.85 if has_goal else 0)]
+    goals = [Goal("share of the streaming read", lead_over(timings, READ), 0.85 if has_goal else 0)]
     if has_goal:
         goals.append(Goal("speed against NumPy", lead_over(timings, "NumPy"), 1))
-    return Result(seconds, goals)
+    return Result.of(timings, *goals)
 
 
 def _scipy(case: Case, copies: list[Any], x: Any) -> dict[str, Contender]:
@@ -93,7 +87,7 @@ def _scipy(case: Case, copies: list[Any], x: Any) -> dict[str, Contender]:
         f"SciPy {name}": lambda a, lower=lower: routine(1, a, x, lower=lower).conj()
         for lower, name in enumerate(("upper", "lower"))
     }
-    return {name: peers.eager(form, matrices, form(matrices[0])) for name, form in forms.items()}
+    return {name: eager(form, matrices) for name, form in forms.items()}
 
 
 def structured(case: Case) -> Result:
@@ -107,9 +101,7 @@ def structured(case: Case) -> Result:
         contenders = {OURS: compiled(case.ours, copies, x), GENERAL: compiled(general, copies, x)}
         contenders |= _scipy(case, copies, x)
         case.check(contenders, a, x)
-        timings = race({LIMIT: limit(), **contenders}, 7, peers.pause(contenders))
-    seconds = {name: timing.seconds for name, timing in timings.items()}
-    seconds[LIMIT] *= a.nbytes if case.structure == "gram" else a.nbytes / 2
+        timings = peers.race(contenders, 7, a.nbytes if case.structure == "gram" else a.nbytes / 2)
     has_goal = (
         case.format in ("float32", "float64") and case.vectors == 1 and case.rows >= case.columns
     )
@@ -117,7 +109,7 @@ def structured(case: Case) -> Result:
     goals = [Goal(f"speed against {GENERAL}", lead_over(timings, GENERAL), least)]
     if any(name.startswith("SciPy") for name in timings):
         goals.append(Goal("speed against SciPy", lead_over(timings, "SciPy"), int(has_goal)))
-    return Result(seconds, goals)
+    return Result.of(timings, *goals)
 
 
 def some_rows(case: Case) -> Result:
@@ -129,44 +121,7 @@ def some_rows(case: Case) -> Result:
     case.check({OURS: contenders[OURS]}, a, x)
     whole.check({OURS: contenders[GENERAL]}, a, x)
     timings = race(contenders)
-    goal = Goal("speed against all rows", lead_over(timings, GENERAL), 5)
-    return Result({name: timing.seconds for name, timing in timings.items()}, [goal])
-
-
-def mixed_table(results: Results) -> str:
-    rows = [
-        [
-            case.replace(" 4096x4096", ""),
-            *(ms(result.best(name)) for name in (OURS, PLAIN, "NumPy")),
-            shown(result.figure("streaming"), ".0%"),
-        ]
-        for case, result in results["mixed"].items()
-    ]
-    return markdown(["Case", "jax-gemv", "Plain JAX", "NumPy", "Of the limit's speed"], rows)
-
-
-def structured_table(results: Results) -> str:
-    rows = [
-        [
-            case.replace(" 4096x4096", ""),
-            *(ms(result.best(name)) for name in (LIMIT, OURS)),
-            *(shown(result.figure(name), ".2f", "×") for name in (GENERAL, "SciPy")),
-        ]
-        for case, result in results["structured"].items()
-    ]
-    return markdown(["Case", "Limit", "jax-gemv", f"Against {GENERAL}", "Against SciPy"], rows)
-
-
-def rows_table(results: Results) -> str:
-    rows = [
-        [
-            case.split(" 4096x4096")[0],
-            *(ms(result.best(name)) for name in (GENERAL, OURS)),
-            shown(result.figure("all rows"), ".1f", "×"),
-        ]
-        for case, result in results["rows"].items()
-    ]
-    return markdown(["Case", "All 4096 rows", "`rows=512`", "Speed-up"], rows)
+    return Result.of(timings, Goal("speed against all rows", lead_over(timings, GENERAL), 5))
 
 
 PARTS: dict[str, tuple[Callable[[Any], Result], list[Any]]] = {
@@ -174,4 +129,12 @@ PARTS: dict[str, tuple[Callable[[Any], Result], list[Any]]] = {
     "structured": (structured, STRUCTURED_CASES),
     "rows": (some_rows, ROWS_CASES),
 }
-TABLES = {"mixed": mixed_table, "structured": structured_table, "rows": rows_table}
+_TIMES = {"jax-gemv": time_of(OURS), "Plain JAX": time_of(PLAIN), "NumPy": time_of("NumPy")}
+_HALVED = {"Read": time_of(READ), "jax-gemv": time_of(OURS)}
+_HALVED |= {f"Against {name}": ratio(name) for name in (GENERAL, "SciPy")}
+_ROWS = {"All rows": time_of(GENERAL), "Some": time_of(OURS), "Speed-up": ratio("all rows", ".1f")}
+TABLES = {
+    "mixed": table("mixed", "Case", _TIMES | {"Of a read's speed": ratio("streaming", ".0%")}),
+    "structured": table("structured", "Case", _HALVED),
+    "rows": table("rows", "Case", _ROWS),
+}

@@ -2,17 +2,18 @@
 
 import dataclasses
 import itertools
-import statistics
-from typing import Any
 
 import jax
 import numpy as np
 from cpu_report import PLAIN, Goal, Result, Results, markdown, ms, shown
-from cpu_shapes import Track, log_uniform, quick_race, random_sides
 from peers import lead_over
 
+from jax_gemv._api.explain import decisions
 from jax_gemv._measure.cases import OURS, Case, dense
-from jax_gemv._measure.timing import compiled, race
+from jax_gemv._measure.timing import compiled, race, temporaries
+from jax_gemv._planning.heuristic import Candidate, candidates
+from jax_gemv._planning.tuning import pinned
+from jax_gemv._weights.formats import BLOCK, FORMATS
 
 COUNTS = (64, 256, 1024)
 MANY_CASES = [
@@ -28,6 +29,8 @@ MANY_CASES = [
 CHECKED_VECTORS = 16
 CHOICES = 200
 CHOICE_FORMATS = ("float32", "bfloat16", "float64", "float16", "int8", "int4", "q4_k", "q6_k")
+MOST_PRODUCTS = 1 << 28
+"""Multiply-adds, which take some 5 ms."""
 CLOSE = 1.1
 MOST_SUMMED_VECTORS = 8
 """With more, a multiply and sum is far behind, and slow to time."""
@@ -47,43 +50,52 @@ def many_vectors(case: Case) -> Result:
     }
     case.check(sampled, a, x[some])
     timings = race(contenders, 5)
-    memory: Any = jax.jit(case.ours).lower(a, x).compile().memory_analysis()
-    share = memory.temp_size_in_bytes / wide.nbytes
+    share = temporaries(case.ours, a, x) / wide.nbytes
     goals = [
         Goal("speed against XLA on f32 weights", lead_over(timings, PLAIN), 0.9),
         Goal("temporaries, of the f32 matrix", share, 1 / 8, at_most=True),
     ]
-    return Result({name: timing.seconds for name, timing in timings.items()}, goals)
+    return Result.of(timings, *goals)
 
 
-def _random_cases() -> list[Case]:
-    rng, cases = np.random.default_rng(0), []
-    for format in itertools.islice(itertools.cycle(CHOICE_FORMATS), CHOICES):
-        vectors, transposed = log_uniform(rng, 0.6, 64), bool(rng.integers(2))
-        cases.append(Case(format, *random_sides(rng, format, vectors), vectors, transposed))
+def random_cases(seed: int = 0) -> list[Case]:
+    """The sizes are spread evenly on a logarithmic scale. A quantized row has whole groups."""
+    rng, cases = np.random.default_rng(seed), list[Case]()
+    while len(cases) < CHOICES:
+        format = FORMATS[CHOICE_FORMATS[len(cases) % len(CHOICE_FORMATS)]]
+        sizes = np.exp(rng.uniform(np.log([32, 32, 0.6]), np.log([8192, 8192, 64])))
+        rows, columns, vectors = map(round, sizes)
+        columns += -columns % (format.span or BLOCK if format.quantized else 1)
+        if rows * columns * max(vectors, 16) <= MOST_PRODUCTS:
+            cases.append(Case(format.name, rows, columns, vectors, bool(rng.integers(2))))
     return cases
 
 
 def choice(case: Case) -> Result:
-    """What the heuristic picks, against each of our other kernels and each of JAX's forms."""
+    """What the heuristic picks, against each of our other kernels and methods, and JAX's forms."""
     with case.precision():
-        track = Track(case)
-        (chosen, _), *others = track.candidates().items()
-        contenders = {OURS: track.contender(case.ours)}
-        contenders |= {name: track.planned(c) for name, c in others if c.kernel != "xla"}
-        forms = case.plain_forms()
+        a, x = case.operands()
+        copies, forms = [a, jax.tree.map(jax.numpy.array, a)], case.plain_forms()
         if case.vectors > MOST_SUMMED_VECTORS:
             del forms["multiply, sum"]
-        if case.vectors == 1:  # It is the same dot.
-            del forms["jnp"]
-        contenders |= {f"{PLAIN} {name}": track.contender(form) for name, form in forms.items()}
-        track.check(contenders.values())
-        timings = quick_race(contenders, 2, 13)
-    best = min(timings.values(), key=lambda timing: timing.seconds)
-    rounds = zip(timings[OURS].samples, best.samples, strict=False)
-    ratio = statistics.median(ours / theirs for ours, theirs in rounds)
-    goal = Goal(f"time of {chosen} against the best", max(ratio, 1), CLOSE, at_most=True)
-    return Result({name: timing.seconds for name, timing in timings.items()}, [goal])
+        contenders = {f"{PLAIN} {name}": compiled(form, copies, x) for name, form in forms.items()}
+        (found,) = decisions(case.ours, a, x)
+        ways: dict[str, Candidate] = {}
+        for each in candidates(found.problem, found.device):
+            ways.setdefault(f"{each.kernel} {each.launch.params.get('method', '')}".strip(), each)
+        chosen, *others = ways
+        contenders[OURS] = compiled(case.ours, copies, x)
+        for name in set(others) - {"xla"}:
+            with pinned(found.device, {found.problem: ways[name]}):
+                contenders[name] = compiled(case.ours, copies, x)
+        case.check(contenders, a, x)
+        timings = race(contenders, 9, sample_seconds=1e-3)
+    behind = 1 / lead_over(timings, "")
+    return Result.of(
+        timings,
+        Goal(f"time of {chosen} against the best", behind, CLOSE, at_most=True),
+        Goal("time against jnp", 1 / lead_over(timings, f"{PLAIN} jnp"), 1.5, at_most=True),
+    )
 
 
 def many_table(results: Results) -> str:
@@ -108,5 +120,5 @@ def choices_table(results: Results) -> str:
     return markdown(["Products", "Count", "Within 10% of the best", "Within 25%", "Worst"], rows)
 
 
-PARTS = {"many": (many_vectors, MANY_CASES), "choices": (choice, _random_cases())}
+PARTS = {"many": (many_vectors, MANY_CASES), "choices": (choice, random_cases())}
 TABLES = {"many": many_table, "choices": choices_table}

@@ -1,14 +1,15 @@
 """Other libraries' products, on the same weights and as many threads. Each is optional."""
 
-import functools
 import importlib.metadata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jax_gemv._measure.cases import OURS, Case
-from jax_gemv._measure.timing import Contender, Timing, memory_limit
+from jax_gemv._measure import timing
+from jax_gemv._measure.cases import OURS, READ, Case
+from jax_gemv._measure.timing import Contender, Timing, eager
 from jax_gemv._runtime import native
 from jax_gemv._weights.formats import FORMATS
 
@@ -21,31 +22,20 @@ INSTALLED = {
 }
 
 
-limit = functools.cache(memory_limit)
-
-
 def fastest(timings: dict[str, Timing], library: str | tuple[str, ...]) -> Timing:
     """Among the forms whose names start so."""
-    forms = (timing for name, timing in timings.items() if name.startswith(library))
-    return min(forms, key=lambda timing: timing.seconds)
+    forms = (found for name, found in timings.items() if name.startswith(library))
+    return min(forms, key=lambda found: found.seconds)
 
 
 def lead_over(timings: dict[str, Timing], library: str | tuple[str, ...]) -> float:
     return timings[OURS].speedup_over(fastest(timings, library))
 
 
-def pause(contenders: Iterable[str]) -> float:
-    """Seconds for idle threads to stop spinning. OpenBLAS's take 2**28 cycles."""
-    return 0.15 if any(name.startswith(("NumPy", "SciPy")) for name in contenders) else 0.02
-
-
-def eager(product: Callable[[Any], Any], matrices: Sequence[Any], result: Any) -> Contender:
-    def run(passes: int) -> None:
-        for _ in range(passes):
-            for matrix in matrices:
-                product(matrix)
-
-    return Contender(run, len(matrices), result)
+def race(contenders: dict[str, Contender], rounds: int, nbytes: float) -> dict[str, Timing]:
+    """Beside a read of `nbytes`. Idle threads get time to stop: OpenBLAS's spin 2**28 cycles."""
+    pause = 0.15 if any(name.startswith(("NumPy", "SciPy")) for name in contenders) else 0.02
+    return timing.race({READ: timing.streaming_read(nbytes), **contenders}, rounds, pause)
 
 
 def _forms(case: Case, x: Any) -> dict[str, Callable[[Any], Any]]:
@@ -60,10 +50,7 @@ def _numpy(case: Case, copies: list[Any], x: Any) -> dict[str, Contender]:
     if case.format not in ("float32", "float64"):
         return {}  # It has no BLAS for the others.
     matrices = [np.asarray(copy) for copy in copies]
-    return {
-        f"NumPy{name}": eager(form, matrices, form(matrices[0]))
-        for name, form in _forms(case, np.asarray(x)).items()
-    }
+    return {f"NumPy{n}": eager(form, matrices) for n, form in _forms(case, np.asarray(x)).items()}
 
 
 def _torch(case: Case, copies: list[Any], x: Any) -> dict[str, Contender]:
@@ -73,19 +60,17 @@ def _torch(case: Case, copies: list[Any], x: Any) -> dict[str, Contender]:
 
     torch.set_num_threads(THREADS)
     matrices = [torch.from_dlpack(copy) for copy in copies]
-    return {
-        f"PyTorch{name}": eager(form, matrices, form(matrices[0]).double().numpy())
-        for name, form in _forms(case, torch.from_dlpack(x)).items()
+    found = {
+        f"PyTorch{n}": eager(f, matrices) for n, f in _forms(case, torch.from_dlpack(x)).items()
     }
+    return {name: replace(c, result=c.result.double().numpy()) for name, c in found.items()}
 
 
 def _ggml(case: Case, copies: list[Any], x: Any) -> dict[str, Contender]:
-    if "ggml" not in INSTALLED:
+    if "ggml" not in INSTALLED or case.transposed:
         return {}
     from peers import ggml
 
-    if case.transposed:
-        return {}
     return ggml.contenders(case.format, copies[0], len(copies), x, THREADS)
 
 
