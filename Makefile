@@ -5,7 +5,8 @@ WERROR ?= ON
 JOBS ?= 2
 # The versions of everything in the environment. Without it, pip takes the newest.
 LOCK ?= locks/environment.txt
-# `full` builds every module for every processor; `host` only what this machine can use.
+# `full` builds every module for every processor, and `host` only what this machine can use. `quick`
+# adds the emulator to that.
 FLAVOR ?= full
 # The newest JAX and the abi3 wheel need Python 3.12 or newer.
 NEWER_PYTHON ?= python3.12
@@ -16,6 +17,8 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet $(LOCK:%=--constraint %)
 PACKAGE := $(VENV)/.package-$(FLAVOR)
 PYTEST := $(BIN)/python -m pytest
+# OpenBLAS's idle threads would spin on the other worker's core.
+PARALLEL_PYTEST := OPENBLAS_NUM_THREADS=1 $(PYTEST) -n $(JOBS)
 TIDY := xargs -I % -P $(JOBS) $(BIN)/clang-tidy --quiet %
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake src jax_gemv -type f ! -name '*.pyc')
 CXX_FILES = $(shell find src tests -name '*.cc' -o -name '*.cu' -o -name '*.h')
@@ -32,8 +35,11 @@ GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/
 EXTRAS := $(if $(GPUS),[cuda13])
 OPTIONS_full := JAX_GEMV_EMULATOR=ON
 OPTIONS_host := JAX_GEMV_HOST_ISA=ON $(if $(GPUS),CUDAARCHS='$(GPUS)',JAX_GEMV_CUDA=OFF)
+OPTIONS_quick := $(OPTIONS_host) JAX_GEMV_EMULATOR=ON
 NVCC := $(if $(GPUS)$(filter full,$(FLAVOR)),$(TOOLS)/.nvcc)
 
+# Without its cached bytecode, each process that a test starts would take seconds to import JAX.
+unexport PYTHONDONTWRITEBYTECODE
 export CUDA_PLUGIN_DIR := $(abspath $(VENV))/cuda-plugin
 
 # Builds tests/native/check into build/check-$(1), with the options $(2).
@@ -44,8 +50,8 @@ ASAN := -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=al
 ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
 
-.PHONY: run quickstart test test-xla test-slow test-versions test-packages test-arm test-avx512 sanitize fuzz
-.PHONY: lint format notebooks bench refit models tables peers lock clean
+.PHONY: run quickstart test quick-tests test-all test-xla test-slow test-versions test-packages
+.PHONY: test-arm test-avx512 sanitize fuzz lint format notebooks bench models tables peers lock clean
 
 # A newcomer's compiler may warn of things that ours doesn't. JAX installs while it compiles.
 run:
@@ -54,9 +60,15 @@ run:
 quickstart: $(PACKAGE)
 	$(BIN)/python examples/quickstart.py
 
-# OpenBLAS's idle threads would spin on the other worker's core.
-test: $(VENV)/.test
-	OPENBLAS_NUM_THREADS=1 $(PYTEST) -n $(JOBS) $(ARGS)
+# The tests' packages install while the kernels compile.
+test:
+	$(MAKE) --no-print-directory -j2 quick-tests FLAVOR=quick
+
+quick-tests: $(VENV)/.test
+	$(PARALLEL_PYTEST) --quick $(ARGS)
+
+test-all: $(VENV)/.test $(VENV)/.cuda-tools
+	$(PARALLEL_PYTEST) $(ARGS)
 
 # The lock gives Python 3.12 JAX 0.11. These tests need no more than the CPU module.
 test-xla:
@@ -64,13 +76,13 @@ test-xla:
 	.venv-xla/bin/python -m pip install --quiet $(LOCK:%=--constraint %) pytest hypothesis
 	.venv-xla/bin/python -m pytest tests/product/test_xla.py $(ARGS)
 
-test-slow: $(VENV)/.test
+test-slow: $(VENV)/.test $(VENV)/.cuda-tools
 	$(PYTEST) -m slow $(ARGS)
 
 # Without CI set, a library that can't be imported skips its own tests.
 test-versions:
 	rm -rf .venv-newest
-	CI= $(MAKE) test PYTHON=$(NEWER_PYTHON) VENV=.venv-newest LOCK=
+	CI= $(MAKE) test-all PYTHON=$(NEWER_PYTHON) VENV=.venv-newest LOCK=
 
 test-packages:
 	$(NEWER_PYTHON) tools/check_packages.py $(ARGS)
@@ -114,9 +126,6 @@ notebooks: $(VENV)/.test
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/cpu.py $(ARGS)
 
-refit: $(VENV)/.test
-	$(BIN)/python benchmarks/refit.py $(ARGS)
-
 models:
 	$(MAKE) .venv-models/.models PYTHON=$(NEWER_PYTHON) VENV=.venv-models LOCK= FLAVOR=host
 	.venv-models/bin/python benchmarks/models.py $(ARGS)
@@ -130,8 +139,8 @@ peers: $(VENV)/.pip
 # Only jaxlib's headers are needed to build, so what it depends on is left out.
 lock: $(VENV)/.pip
 	$(INSTALL) uv
-	$(RESOLVE) pyproject.toml --all-extras --group test --group lint --group pins \
-	  -o locks/environment.txt
+	$(RESOLVE) pyproject.toml --all-extras --group test --group cuda-tools --group lint \
+	  --group pins -o locks/environment.txt
 	($(PYTHON) -c '$(REQUIRES)'; echo cmake; echo ninja; echo pip) | $(RESOLVE) - \
 	  $(foreach unused,numpy scipy ml-dtypes,--no-emit-package $(unused)) -o locks/build.txt
 
@@ -172,11 +181,18 @@ $(PACKAGE): $(VENV)/.dependencies $(BUILD)/.wheel
 	$(if $(EXTRAS),$(INSTALL) --no-compile "$$(ls $(BUILD)/wheel/*.whl)$(EXTRAS)")
 	touch $@
 
+$(VENV)/.test-packages: $(VENV)/.dependencies
+	$(INSTALL) --no-compile --group test
+	touch $@
+
+$(VENV)/.test: $(VENV)/.test-packages | $(PACKAGE)
+	touch $@
+
 # JAX's CUDA plugin is kept off the path: with no GPU, it is only for compiling ahead of time.
 # It can lag behind the newest jaxlib. Its tests are then skipped, or fail in CI.
-$(VENV)/.test: pyproject.toml $(LOCK) | $(PACKAGE)
-	$(INSTALL) "$$(ls $(BUILD)/wheel/*.whl)[examples]" --group test
+$(VENV)/.cuda-tools: $(VENV)/.test
 ifeq ($(shell uname),Linux)
+	$(INSTALL) --group cuda-tools
 	$(INSTALL) --no-deps nvidia-cutlass==4.2.0.0
 	-version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
 	$(INSTALL) --no-deps --upgrade --target $(CUDA_PLUGIN_DIR) \

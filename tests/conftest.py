@@ -2,6 +2,7 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
+import quick
 
 # Before any back end starts: the sharding tests need several devices.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -15,9 +16,26 @@ _COMMON = {
     "database": None,
     "suppress_health_check": list(hypothesis.HealthCheck),
 }
-hypothesis.settings.register_profile("quick", max_examples=20, derandomize=True, **_COMMON)
+hypothesis.settings.register_profile("usual", max_examples=20, derandomize=True, **_COMMON)
+hypothesis.settings.register_profile(
+    "quick", max_examples=quick.EXAMPLES, derandomize=True, **_COMMON
+)
 hypothesis.settings.register_profile("random", max_examples=50, print_blob=True, **_COMMON)
-hypothesis.settings.load_profile("quick")
+hypothesis.settings.load_profile("usual")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only a few cases of each test")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = quick.selection(items)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -20,6 +20,7 @@ def attention(nnx):
     return layer
 
 
+@pytest.mark.thorough
 def test_a_cache_that_would_not_advance_is_refused_with_the_remedy():
     nnx = library("flax.nnx")
     x, ours, plain = jnp.ones((1, 1, 16)), attention(nnx), attention(nnx)
@@ -56,6 +57,7 @@ def test_weights_that_are_only_written_back_are_no_update(name):
         fn(attention(nnx), x)
 
 
+@pytest.mark.thorough
 def test_a_state_that_is_returned_whole_stays_quantized():
     nnx = library("flax.nnx")
     types = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}

@@ -107,6 +107,7 @@ def equinox_transformer():
 
 
 @pytest.mark.parametrize("make", [linen_transformer, nnx_transformer, equinox_transformer])
+@pytest.mark.thorough
 def test_an_unmodified_transformer_is_quantized_in_two_lines(cpu, make):
     apply, params, matrices = make()
     small = quantize_model(apply, params, TOKENS, format="q4_k")
@@ -336,7 +337,7 @@ def test_a_bf16_flax_decoder_with_a_cache_runs_under_the_two_lines(cpu):
 
     shown = jax.tree.map(lambda like, w: w.astype(like.dtype), variables, dense(small))
     for token in TOKENS.reshape(2, 1, 1):
-        with cpu.runs("cpu_dot"):
+        with cpu.runs("cpu_dot", "cpu_axpy"):  # The latter reads the cached values.
             got, cache = jax.block_until_ready(fast(small, token))
         expected, their_cache = plain(shown, token)
         assert jax.tree.map(jax.typeof, (got, cache)) == jax.tree.map(

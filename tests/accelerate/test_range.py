@@ -14,7 +14,7 @@ from programs import temporaries
 
 import jax_gemv
 from jax_gemv import accelerate, explain
-from jax_gemv._product import gram
+from jax_gemv._planning.kernels import cpu_rules
 
 
 def full(value, shape=(256, 256)):
@@ -66,7 +66,7 @@ EXPONENTS = st.integers(-115, 115)
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-@settings(max_examples=200)
+@settings(max_examples=10 * settings().max_examples)
 @given(EXPONENTS, EXPONENTS, EXPONENTS, EXPONENTS)
 def test_any_powers_of_two_that_work_as_written(cpu, spelling, of_a, of_sa, of_matrix, of_out):
     of_s, of_t, of_x = of_sa - of_a, of_sa - of_matrix, of_out - of_matrix
@@ -135,7 +135,7 @@ GRAMS = {
 
 @pytest.fixture
 def one_pass(monkeypatch):
-    monkeypatch.setattr(gram, "general_seconds", lambda problem, device: np.inf)
+    monkeypatch.setattr(cpu_rules, "_why_not_swept", lambda problem: None)
 
 
 @pytest.mark.parametrize("spelling", GRAMS)
@@ -159,6 +159,7 @@ def test_constant_factors_are_not_multiplied_by_each_other(platform):
     oracle.assert_within_bound(accelerate(GRAMS["scalars between"])(*args), exact, 2 * exact)
 
 
+@pytest.mark.thorough
 def test_gradients_through_a_gram_products_factors(cpu, rng, x64, one_pass):
     def fn(a, x, s, w):
         return (a / s).conj().T @ (w * ((s * s * a) @ x).conj() / w[::-1] * s).conj()

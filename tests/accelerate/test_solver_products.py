@@ -15,7 +15,7 @@ from programs import temporaries
 
 import jax_gemv
 from jax_gemv import accelerate, explain
-from jax_gemv._product import gram
+from jax_gemv._planning.kernels import cpu_rules
 
 SIZE = 2048
 pytestmark = pytest.mark.usefixtures("x64")
@@ -73,6 +73,7 @@ def test_mixed_types_reach_the_kernels_without_a_wide_copy(platform, rng, types,
     assert_in_place(fn, a, x)
 
 
+@pytest.mark.thorough
 def test_gradients_through_a_complex_view(cpu, rng):
     fn = accelerate(lambda a, x, s: (s * a).conj().T @ x)
     args = normal(rng, (9, 12), c128), normal(rng, 9, c128), np.complex128(2 - 1j)
@@ -116,8 +117,8 @@ def assert_as_in_plain_jax(fn, a, x, w):
 @pytest.mark.parametrize("dtype", [f32, c64], ids=str)
 @pytest.mark.parametrize("spelling", GRAMS)
 def test_a_gram_product_is_found(cpu, monkeypatch, request, rng, spelling, dtype):
-    # With several vectors, whether one pass pays depends on the processor.
-    monkeypatch.setattr(gram, "general_seconds", lambda problem, device: np.inf)
+    # With several vectors, the rules would take two products.
+    monkeypatch.setattr(cpu_rules, "_why_not_swept", lambda problem: None)
     a, x = normal(rng, (1500, 700), dtype), normal(rng, 700, dtype)
     w = rng.uniform(1, 2, 1500).astype(f32)
     assert_as_in_plain_jax(GRAMS[spelling], a, x, w)

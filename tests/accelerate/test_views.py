@@ -227,6 +227,7 @@ def test_tied_embeddings_are_read_in_place(cpu, rng, lookup, is_quantized):
 
 
 @pytest.mark.parametrize("is_outside", [False, True])
+@pytest.mark.thorough
 def test_lineax_solves_the_normal_equations_in_place(cpu, rng, is_outside):
     lx = library("lineax")
 

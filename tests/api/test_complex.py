@@ -108,6 +108,7 @@ def test_any_axis_may_be_mapped_or_picked(data):
 
 
 @pytest.mark.parametrize("types", [(c128, c128), (f64, c128), (c128, f64)], ids=names)
+@pytest.mark.thorough
 def test_derivatives_follow_jnp(rng, types):
     def ours(a, x, alpha):
         return gemv(alpha, a, matvec(a, x, kernel="cpu_dot"), trans="C", kernel="cpu_axpy")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from backends import EMULATOR
 from oracle import bf16, f32
+from programs import temporaries
 
 from jax_gemv import Plan, accelerate, explain, matvec, quantize, vecmat
 
@@ -45,7 +46,7 @@ def test_what_an_h100_gets(fn, args, kernel):
     ("fn", "args", "kernel"),
     [
         (matvec, shapes((16, 16), (4, 16), f32), "xla"),
-        (vecmat, shapes((4, 8), (8, 4096)), "xla"),
+        (vecmat, shapes((4, 8), (8, 4096), f32), "xla"),
         (matvec, shapes((1024, 1024), (4, 1024)), "cpu_dot"),
         (vecmat, shapes((4, 1024), (1024, 1024)), "cpu_axpy"),
     ],
@@ -89,7 +90,8 @@ def test_arguments_that_are_not_arrays_are_static():
 
 def test_the_result_prints_as_a_table():
     plans = explain(matvec, *shapes((4096, 4096), (4096,)), device="h100")
-    header, row = str(plans).splitlines()
+    header, row, total = str(plans).splitlines()
+    assert "from the CPU's program, not the h100's" in total
     assert header.split() == ["product", "count", "kernel", "copied", "source", "reason"]
     assert row.index("vectorized") == header.index("kernel") and "4096x4096" in row
     assert ">vectorized</td>" in plans._repr_html_()
@@ -212,5 +214,58 @@ def test_the_table_counts_repeated_rows_and_omits_products_of_two_vectors(cpu):
         return x @ x
 
     plans = explain(accelerate(fn), *shapes((1024, 1024), (1024,)))
-    header, row = str(plans).splitlines()
+    header, row, _ = str(plans).splitlines()
     assert len(plans) == 4 and row[header.index("count") :].split()[:2] == ["3", "cpu_dot"]
+
+
+def test_keyword_arguments_reach_the_function(cpu):
+    a, x = shapes((1024, 1024), (1024,))
+    assert explain(matvec, a, x, kernel="xla")[0].reason.startswith("forced")
+    assert explain(lambda a, *, x: matvec(a, x), a, x=x)[0].kernel == "cpu_dot"
+
+
+def decode(cache, x):
+    cache = cache.at[3].set(x)
+    return cache, matvec(cache, x)
+
+
+def test_a_cache_that_is_updated_is_a_copy_unless_it_is_donated(cpu):
+    args = shapes((1024, 1024), (1024,), f32)
+    assert explain(jax.jit(decode, donate_argnums=0), *args)[0].copied_bytes == 0
+    assert explain(jax.jit(decode), *args)[0].copied_bytes == 4 << 20
+
+
+@pytest.mark.parametrize("device", [None, "h100"])
+def test_what_xla_optimizes_away_is_no_copy(cpu, device):
+    def fn(a, x):
+        return matvec(jnp.concatenate([a, a])[:1024] * 1, x)
+
+    args = shapes((1024, 1024), (1024,), f32)
+    assert temporaries(fn, *args) == 0
+    assert explain(fn, *args, device=device)[0].copied_bytes == 0
+
+
+def test_the_total_counts_temporaries_that_no_product_reads(cpu):
+    def fn(a, x):
+        return matvec(a, x) + jnp.sort(a)[:, 0]
+
+    plans = explain(fn, *(args := shapes((1024, 1024), (1024,), f32)))
+    assert plans[0].copied_bytes == 0 and plans.temporary_bytes == temporaries(fn, *args) >= 4 << 20
+    assert "Temporaries: 4.2 MB" in str(plans)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda a, x: jax.lax.ragged_dot(x[None], a[None], jnp.ones(1, np.int32)),
+        lambda a, x: jax.lax.conv(x[None, :, None], a[:, :, None], (1,), "VALID"),
+    ],
+    ids=["ragged_dot", "conv"],
+)
+def test_products_that_cannot_be_taken_are_listed(cpu, fn):
+    (plan,) = explain(accelerate(fn), *shapes((64, 64), (64,), f32))
+    assert plan.kernel == "xla" and plan.reason.startswith("left alone")
+
+
+def test_plain_jax_is_told_to_accelerate():
+    assert "pass jax_gemv.accelerate(fn)" in str(explain(jnp.matmul, *shapes((4, 4), (4,))))

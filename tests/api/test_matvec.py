@@ -14,10 +14,11 @@ from oracle import bf16, f16, f32, normal
 
 import jax_gemv
 from jax_gemv import matvec, vecmat
+from jax_gemv._api.explain import decisions
 from jax_gemv._planning.heuristic import Candidate
 from jax_gemv._planning.kernels.base import XLA_DOT, Launch
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._product.explaining.plan import decisions
+from jax_gemv._util import jax_internals
 
 BATCHES = [((), (4,)), ((4,), ()), ((4,), (4,)), ((2, 1), (3,)), ((1,), (2, 3)), ((2, 3), (2, 1))]
 BATCHES += [((3,), (2, 1)), ((1, 1), (1,)), ((2, 1, 3), (1, 4, 3))]
@@ -52,16 +53,19 @@ def test_the_xla_kernel_sums_bfloat16_in_float32(cpu, rng, vectors):
     ("name", "shapes"), [("matvec", [(5, 7), (3, 7)]), ("vecmat", [(3, 5), (5, 7)])]
 )
 def test_the_xla_kernel_is_the_dot_that_jnp_makes(cpu, dtype, name, shapes):
-    def dot(fn):
+    """Where XLA might sum in bf16, it is the one for the widened operands."""
+    wide = dtype if jax_internals.MULTIPLIES_BF16_IN_PLACE else f32
+
+    def dot(fn, dtype=dtype):
         text = jax.jit(fn).lower(*(np.ones(shape, dtype) for shape in shapes)).as_text()
         (line,) = (line for line in text.splitlines() if "stablehlo.dot_general" in line)
         return line.partition("contracting_dims")[2]
 
     ours = getattr(jax_gemv, name)
     with jax.default_matmul_precision("highest"):
-        (found,) = decisions(jax_gemv.explain(ours, *(np.ones(shape, dtype) for shape in shapes)))
-        with pinned(found.device, {found.problem: Candidate("xla", Launch(XLA_DOT, 1e-6, ""))}):
-            assert dot(ours) == dot(getattr(jnp, name))
+        (found,) = decisions(ours, *(np.ones(shape, dtype) for shape in shapes))
+        with pinned(found.device, {found.problem: Candidate("xla", Launch(XLA_DOT, ""))}):
+            assert dot(ours) == dot(getattr(jnp, name), wide)
 
 
 DTYPES = [np.bool_, np.int8, np.uint8, np.int32, bf16, f16, f32, np.complex64]

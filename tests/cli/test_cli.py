@@ -28,6 +28,7 @@ def test_check_runs_every_kernel_of_the_device(platform, capsys):
 
 
 @pytest.mark.parametrize("fault", [1 + 1e-3, np.nan])
+@pytest.mark.thorough
 def test_check_fails_on_a_mismatch(cpu, monkeypatch, capsys, fault):
     call = ffi.call
     monkeypatch.setattr(ffi, "call", lambda *args: call(*args).at[0, 70].multiply(fault))
@@ -35,6 +36,7 @@ def test_check_fails_on_a_mismatch(cpu, monkeypatch, capsys, fault):
     assert "MISMATCH" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_tune_writes_a_file_that_applies(cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "SAMPLE_SECONDS", 1e-4)
     path = tmp_path / "tuning.json"
@@ -50,6 +52,7 @@ def test_tune_writes_a_file_that_applies(cpu, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("format", ["bfloat16", "Q4_K"])
+@pytest.mark.thorough
 def test_a_tuned_file_applies_however_the_product_is_spelled(cpu, tmp_path, monkeypatch, format):
     monkeypatch.setattr(timing, "SAMPLE_SECONDS", 1e-4)
     assert main(["tune", "64x256", "--format", format, "-o", str(tmp_path / "tuning.json")]) == 0
@@ -115,7 +118,7 @@ def test_bench_times_the_solvers_products(cpu, monkeypatch, capsys, options, row
         (["bench", "--shape", "8", "9", "--structure", "hermitian"], "is square, not 8 by 9"),
         (["bench", "--formats", "int8", "--rows", "3"], "dense matrices, not int8"),
         (["tune", "8x64", "--format", "int4", "--x-dtype", "float64"], "nothing to tune"),
-        (["check", "--format", "nf4"], "'nf4' is none of float32"),
+        (["check", "--format", "nf4"], "invalid choice: 'nf4'"),
         (["tune", "8x8", "-o", "absent/tuning.json"], "its folder doesn't exist"),
     ],
 )

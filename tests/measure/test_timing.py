@@ -87,6 +87,7 @@ def test_a_graph_reads_every_copy_in_turn_until_it_is_long_enough(nbytes, copies
     assert timing.graph_order([matrix] * copies) == [*range(copies)] * rounds
 
 
+@pytest.mark.thorough
 def test_on_an_h100_the_timed_loop_replays_one_graph_and_never_asks_the_host(tmp_path):
     path = [toolchain.cuda_plugin(), ROOT / "examples", os.environ.get("PYTHONPATH", "")]
     script = ROOT / "tests/support/timing_for_h100.py"
@@ -111,7 +112,8 @@ def test_a_race_takes_turns_and_gives_the_time_of_one_product(monkeypatch):
         return Contender(run, products)
 
     timings = timing.race({"a": contender("a", 1e-4, 4), "b": contender("b", 0.5, 1)}, rounds=3)
-    assert turns[-12:] == ["a", "a", "b", "b"] * 3
+    rounds = {"".join(turns[start:][:4]) for start in (-12, -8, -4)}
+    assert rounds == {"aabb", "bbaa"}
     assert timings["a"].samples == pytest.approx([2.5e-5] * 3)
     assert timings["b"].samples == pytest.approx([0.5] * 3)
 

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jax_gemv._planning.heuristic import candidates
-from jax_gemv._planning.kernels.cpu import launch_from
-from jax_gemv._planning.kernels.cpu_terms import FLOAT, INTEGER, LATE_SCALE
+from jax_gemv._planning.kernels.cpu import FLOAT, INTEGER, LATE_SCALE, launch_from
 from jax_gemv._runtime.devices import Cpu
 
 AVX2 = Cpu("avx2", 2)

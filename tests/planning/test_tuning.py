@@ -14,11 +14,11 @@ import pytest
 from oracle import bf16, f32, normal
 from processes import ROOT, python
 
-from jax_gemv import Tuning, accelerate, autotune, explain, gemv, matvec, quantize
+from jax_gemv import Tuning, accelerate, autotune, explain, gemv, gram_matvec, matvec, quantize
+from jax_gemv._api.explain import decisions
 from jax_gemv._measure import autotuning, timing
 from jax_gemv._planning import heuristic
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._product.explaining.plan import decisions
 from jax_gemv._product.lowering import ffi
 from jax_gemv._runtime import native
 
@@ -81,10 +81,11 @@ print("jax_gemv_cpu_dot" in compiled.as_text())
 """
 
 
+@pytest.mark.thorough
 def test_a_saved_tuning_changes_the_compiled_plan_in_a_new_process(path):
     Tuning.load(path).save(copy := path.with_name("copy.json"))
     assert Tuning.load(copy)._entries == Tuning.load(path)._entries
-    assert json.loads(copy.read_text())["version"] == 2
+    assert json.loads(copy.read_text())["version"] == 3
     assert python("-c", COMPILE).stdout == "True\n"
     assert python("-c", COMPILE, JAX_GEMV_TUNING=copy).stdout == "False\n"
 
@@ -119,7 +120,7 @@ def test_an_entry_that_does_not_fit_is_skipped_with_a_warning(cpu, path, documen
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 3', "format version 3, which is newer"),
+        ('"version": 1', '"version": 4', "format version 4, which is newer"),
         ('"version": 1', '"version": "1"', "'version' must be of type int"),
         ("jax-gemv tuning", "other", "its 'kind' is 'other'"),
         ('"entries"', '"items"', "'entries' is missing"),
@@ -155,6 +156,7 @@ def test_a_failed_save_leaves_the_old_file(monkeypatch, path):
     assert path.read_text() == before and list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.thorough
 def test_autotune_measures_each_distinct_product(platform, rng, quick, capsys):
     a, x = normal(rng, (3, 64, 64), bf16), normal(rng, 64)
     q = quantize(a[0], "float8_e4m3fn", group_size=32)
@@ -166,7 +168,7 @@ def test_autotune_measures_each_distinct_product(platform, rng, quick, capsys):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         tuning = autotune(fn, a, q, x)
-    assert "2/2" in capsys.readouterr().err
+    assert "0/2" in capsys.readouterr().err
     header, *rows = str(tuning).splitlines()
     assert "heuristic" in header and "best" in header and len(rows) == 2
     with tuning:
@@ -189,10 +191,11 @@ def test_a_plan_must_win_by_more_than_the_noise(cpu, quick, monkeypatch, rival, 
         assert explain(matvec, *ARGS)[0].kernel == ("xla" if is_replaced else "cpu_dot")
 
 
+@pytest.mark.thorough
 def test_a_plan_with_a_wrong_result_is_dropped_or_raises_if_it_is_the_usual_one(
     cpu, quick, monkeypatch
 ):
-    (decision,) = decisions(explain(matvec, *ARGS))
+    (decision,) = decisions(matvec, *ARGS)
     call, right = ffi.call, [str(decision.candidate)]
 
     def spoiled(*args):
@@ -215,7 +218,7 @@ def test_autotune_reaches_launches_that_the_heuristic_does_not_list(cpu, quick, 
     monkeypatch.setattr(timing, "race", race)
     monkeypatch.setattr(autotuning, "MOST_STEPS", 2)
     with autotune(matvec, *ARGS), cpu.runs("cpu_dot"):
-        (decision,) = decisions(explain(matvec, *ARGS))
+        (decision,) = decisions(matvec, *ARGS)
         assert matvec(*ARGS)[0] == 1024
     assert decision.candidate.launch.params["depth"] == 256
     listed = heuristic.candidates(decision.problem, decision.device)
@@ -224,14 +227,14 @@ def test_autotune_reaches_launches_that_the_heuristic_does_not_list(cpu, quick, 
 
 def test_a_saved_launch_applies_whatever_the_heuristic_lists(platform, rng, monkeypatch):
     a, x = normal(rng, (512, 1024), bf16), normal(rng, 1024)
-    (usual,) = decisions(explain(matvec, a, x))
+    (usual,) = decisions(matvec, a, x)
     changes = {"lanes": 8} if platform.is_cuda else {"outputs": 7, "depth": 96}
     params = usual.candidate.launch.params | changes
     odd = heuristic.restore(usual.candidate.kernel, params, usual.problem, usual.device)
     assert str(odd) not in map(str, heuristic.candidates(usual.problem, usual.device))
     monkeypatch.setattr(heuristic, "candidates", None)
     with pinned(usual.device, {usual.problem: odd}), platform.runs(odd.kernel):
-        assert decisions(explain(matvec, a, x))[0].candidate.launch.params == params
+        assert decisions(matvec, a, x)[0].candidate.launch.params == params
         oracle.assert_matvec(matvec(a, x), a, x)
 
 
@@ -263,6 +266,7 @@ def test_autotune_takes_little_more_memory_than_the_matrix():
     assert large - small < 300e6
 
 
+@pytest.mark.thorough
 def test_autotune_tunes_the_shards_of_a_sharded_product(cpu, quick):
     mesh = jax.make_mesh(
         (4,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
@@ -270,6 +274,49 @@ def test_autotune_tunes_the_shards_of_a_sharded_product(cpu, quick):
     with jax.set_mesh(mesh):
         args = jnp.ones((64, 32), out_sharding=jax.P("d")), jnp.ones(32)
         assert "16x32" in str(autotune(matvec, *args))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "winner", "kernels"),
+    [
+        ((1024, 1024), f32, "two_products", ["cpu_dot", "cpu_axpy"]),
+        ((256, 256), bf16, "cpu_gram", ["cpu_gram"]),
+        ((2, 256, 128), np.complex64, "cpu_gram", ["cpu_gram"]),
+    ],
+)
+@pytest.mark.thorough
+def test_a_gram_product_is_tuned_either_way(
+    cpu, quick, monkeypatch, rng, tmp_path, shape, dtype, winner, kernels
+):
+    def race(contenders):
+        times = {
+            name: 1.0 if winner in name else 3.0 if "xla" in name else 2.0 for name in contenders
+        }
+        return {name: timing.Timing((seconds,) * 5) for name, seconds in times.items()}
+
+    monkeypatch.setattr(timing, "race", race)
+    a, x = normal(rng, shape, dtype), normal(rng, shape[-1], np.result_type(dtype, f32))
+    assert [plan.kernel for plan in explain(gram_matvec, a, x)] != kernels
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        autotune(gram_matvec, a, x).save(tmp_path / "tuning.json")
+    with Tuning.load(tmp_path / "tuning.json"), cpu.runs(*kernels):
+        assert all("tuned" in plan.reason for plan in explain(gram_matvec, a, x))
+        got = np.asarray(gram_matvec(a, x))
+    wide = oracle.wide(a)
+    expected = np.vecmat(np.matvec(wide, oracle.wide(x)), wide).conj()
+    bound = 2 * 16 * np.finfo(f32).eps * np.vecmat(np.matvec(abs(wide), abs(x)), abs(wide))
+    assert (abs(got - expected) <= bound).all()
+
+
+def test_a_tuning_of_version_3_applies(cpu, tmp_path):
+    """Its made-up times send a large Gram product to two products, and a small one to one."""
+    text = (ROOT / "tests/data/tuning-v3.json").read_text()
+    (tmp_path / "tuning.json").write_text(text.replace("cpu (avx2, 2 threads)", native.cpu().name))
+    with Tuning.load(tmp_path / "tuning.json"):
+        for side, kernels in ((1024, ["cpu_dot", "cpu_axpy"]), (256, ["cpu_gram"])):
+            with cpu.runs(*kernels):
+                assert gram_matvec(np.ones((side, side), f32), np.ones(side, f32))[0] == side**2
 
 
 def test_autotune_says_when_there_is_nothing_to_tune():

@@ -18,10 +18,10 @@ from sharded_programs import SPLITS, collectives
 
 import jax_gemv
 from jax_gemv import accelerate, gemv, matvec, vecmat
+from jax_gemv._api.explain import decisions
 from jax_gemv._measure import autotuning
 from jax_gemv._planning import heuristic
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._product.explaining.plan import decisions
 
 MESH = Mesh(np.array(jax.devices("cpu")).reshape(2, 2), ("d", "e"))
 ALL = ("d", "e")
@@ -324,13 +324,28 @@ def test_eager_calls_and_float64_that_ends_before_compiling(cpu, rng):
         oracle.assert_matvec(compiled(*args), a[:8], x)
 
 
-def test_explain_says_that_the_shards_are_not_known_yet(cpu):
+def test_explain_shows_a_shards_plan(cpu):
     a = jax.ShapeDtypeStruct((4096, 4096), bf16, sharding=NamedSharding(MESH, P(ALL)))
     x = np.ones(4096, f32)
     for device, kernel in [(None, "cpu_dot"), ("h100", "vectorized")]:
         (plan,) = jax_gemv.explain(matvec, a, x, device=device)
         assert (plan.kernel, plan.copied_bytes) == (kernel, 0)
-        assert "whole product" in plan.reason and "automatic sharding" in plan.reason
+        assert "on each shard" in plan.reason and "[1024x4096]" in plan._product
+
+
+def test_without_the_partitioners_hook_xla_gets_the_product_with_a_warning():
+    code = """
+import jax, numpy as np
+jax.config.update("jax_num_cpu_devices", 2)
+del jax._src.interpreters.mlir.build_mlir_module_helper
+import jax_gemv
+a = np.ones((512, 512), jax.numpy.bfloat16)
+a = jax.device_put(a, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P(None, "d")))
+x = np.ones(512, "f4")
+print(jax_gemv.matvec(a, x)[0], jax_gemv.explain(jax_gemv.matvec, a, x)[0].kernel)
+"""
+    done = python("-c", code)
+    assert done.stdout == "512.0 xla\n" and "can't reach the partitioner" in done.stderr
 
 
 def test_what_no_kernel_serves_is_left_to_xla_or_refused_at_once(cpu):
@@ -344,7 +359,7 @@ def test_what_no_kernel_serves_is_left_to_xla_or_refused_at_once(cpu):
 
 def test_a_tuning_applies_to_the_shards(cpu, rng):
     a, x = normal(rng, (1024, 1024), bf16), normal(rng, 1024)
-    (shard,) = decisions(jax_gemv.explain(matvec, a[:256], x))
+    (shard,) = decisions(matvec, a[:256], x)
     xla = next(c for c in heuristic.candidates(shard.problem, shard.device) if c.kernel == "xla")
     run(cpu, "cpu_dot", matvec, place(a, ALL), x)
     with pinned(shard.device, {shard.problem: xla}):
@@ -361,7 +376,7 @@ def test_autotune_finds_the_shards_products(cpu, monkeypatch):
     for fn in (matvec, matvec, accelerate(lambda a, x: a @ x)):
         (entry,) = jax_gemv.autotune(fn, a, x)._entries
         assert (entry.problem.outputs, entry.problem.depth) == (512, 256)
-    with pytest.warns(UserWarning, match="Each is forced"):
+    with pytest.warns(UserWarning, match="It skips forced"):
         jax_gemv.autotune(dot, a, x)
 
 
@@ -394,6 +409,7 @@ print(native.load("_cpu").launch_counts()["cpu_dot"])
 """
 
 
+@pytest.mark.thorough
 def test_the_persistent_cache_serves_another_process(tmp_path):
     settings = {
         "JAX_NUM_CPU_DEVICES": 4,

@@ -12,6 +12,8 @@ import sharded_programs
 from processes import ROOT, python
 from programs import PROGRAMS, SIZE
 
+pytestmark = pytest.mark.thorough
+
 # `make test` keeps JAX's CUDA plugin here, where it doesn't disturb a machine with no GPU.
 PLUGIN = Path(os.environ.get("CUDA_PLUGIN_DIR", "missing"))
 FUSES_SLICES = jax.__version_info__ >= (0, 11)

@@ -7,13 +7,12 @@ import pytest
 from backends import EMULATOR
 from oracle import bf16, normal
 
-import jax_gemv
 from jax_gemv import matvec, vecmat
+from jax_gemv._api.explain import decisions
 from jax_gemv._planning.heuristic import restore
 from jax_gemv._planning.kernels import base
 from jax_gemv._planning.kernels.base import XLA_DOT
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._product.explaining.plan import decisions
 
 
 @pytest.fixture
@@ -23,7 +22,7 @@ def in_pieces(monkeypatch):
 
     def run(fn, *args):
         with EMULATOR.active():
-            (decision,) = decisions(jax_gemv.explain(fn, *args))
+            (decision,) = decisions(fn, *args)
             problem, device = decision.problem, decision.device
             with (
                 pinned(device, {problem: restore("xla", XLA_DOT, problem, device)}),

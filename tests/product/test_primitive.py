@@ -95,6 +95,7 @@ def test_transformations_match_plain_jax(platform, rng, x64, product, transforma
 
 
 @pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.thorough
 def test_check_grads_to_second_order(cpu, rng, x64, product):
     fn, _, shapes = PRODUCTS[product]
     kernel = "cpu_dot" if product == "matvec" else "cpu_axpy"
@@ -102,6 +103,7 @@ def test_check_grads_to_second_order(cpu, rng, x64, product):
     check_grads(functools.partial(fn, kernel=kernel), args, order=2, modes=("fwd", "rev"))
 
 
+@pytest.mark.thorough
 def test_derivatives_in_alpha_and_beta_are_the_formulas_at_zero(cpu, rng, x64):
     args = [jnp.asarray(normal(rng, shape, f64)) * bool(shape) for shape in PRODUCTS["gemv"][2]]
     for second in (jax.jacfwd, jax.jacrev):
@@ -240,6 +242,7 @@ print(jax.jit(cached)(jnp.ones((2, 5)), jnp.ones(5)), jax_gemv._cpu.launch_count
 """
 
 
+@pytest.mark.thorough
 def test_the_persistent_compilation_cache_serves_a_new_process(tmp_path):
     runs = [python("-c", CACHED, tmp_path) for _ in range(2)]
     assert [run.stdout for run in runs] == ["[5. 5.] 1\n"] * 2

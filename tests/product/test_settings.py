@@ -174,6 +174,7 @@ def test_quantized_matrices_under_a_setting(rng, setting, format):
     np.testing.assert_array_equal(found[1][1], expected.T[:2])
 
 
+@pytest.mark.thorough
 def test_autotune_under_every_setting_at_once(cpu):
     a, x = jnp.ones((16, 32)), jnp.ones(32)
     with contextlib.ExitStack() as stack:

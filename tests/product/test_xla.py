@@ -221,3 +221,16 @@ def test_each_shard_of_an_ordinary_mesh_goes_in_pieces(cpu, rng, monkeypatch, wa
     assert "all-gather" not in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 256 * 1024 * 4 / mesh.size / 2
     matrix.assert_matvec(compiled(q, x), x)
+
+
+def test_every_form_is_right_on_vectors_that_are_a_broadcast(cpu, rng):
+    a, x = positive(rng, (512, 512), f32), positive(rng, 512, f32)
+    for got in cpu.every_plan(
+        lambda a, x: matvec(a, jnp.broadcast_to(x, (5, 512))), a, x, xla=True
+    ):
+        assert_sum(got, np.broadcast_to(wide(a) @ wide(x), (5, 512)))
+
+
+def test_one_vector_on_a_long_row_is_not_added_in_one_chain(cpu, rng):
+    a, x = positive(rng, (64, 65536), f32), positive(rng, 65536, f32)
+    assert_sum(on_xla(a, x), wide(a) @ wide(x))

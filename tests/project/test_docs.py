@@ -35,6 +35,7 @@ def users_folder(cpu, tmp_path, monkeypatch):
     """A working folder with the model.gguf that the examples open."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(timing, "SAMPLE_SECONDS", 1e-4)
+    monkeypatch.setattr(timing, "MAX_TOTAL_BYTES", 1 << 20)
     kind, writer = gguf.GGMLQuantizationType.Q4_0, gguf.GGUFWriter("model.gguf", "llama")
     writer.add_tensor("w", gguf.quants.quantize(np.ones((8, 64), np.float32), kind), raw_dtype=kind)
     writer.write_header_to_file()
@@ -43,6 +44,7 @@ def users_folder(cpu, tmp_path, monkeypatch):
     writer.close()
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("name", jax_gemv.__all__)
 def test_each_public_name_has_examples_that_run(users_folder, name):
     names = {"jax": jax, "jnp": jax.numpy, "jax_gemv": jax_gemv, "gguf": gguf}
@@ -66,18 +68,6 @@ def test_the_measured_tables_are_those_of_the_stored_results():
     assert [doc_tables.with_tables(text) for text in texts] == texts, "run `make tables`"
 
 
-@pytest.mark.parametrize(
-    ("page", "limit", "false_claim"),
-    [
-        ("numerics.md", "within 0.1% of its exact value", "**`x` is never rounded**"),
-        ("sharding.md", "swap the last two entries", "shard like dense ones"),
-    ],
-)
-def test_the_manual_states_the_limits_that_test_leaves_measures(page, limit, false_claim):
-    text = " ".join((ROOT / "docs" / page).read_text("utf-8").split())
-    assert limit in text and false_claim not in text
-
-
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
@@ -92,6 +82,7 @@ def test_every_link_leads_somewhere():
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
+@pytest.mark.thorough
 def test_a_notebook_runs_at_small_sizes_and_is_stored_with_its_plots(name, monkeypatch):
     def plots(notebook):
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -6,22 +6,26 @@ import socket
 
 import numpy as np
 import oracle
+import pytest
 from processes import ROOT, python
 
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.thorough
 def test_the_quickstart_shows_the_kernel_the_error_and_the_speed():
     text = python(EXAMPLES / "quickstart.py").stdout
     assert text.count("kernel    cpu_dot") == 2 and text.count("speed-up") == 4
     assert [float(error) < 1e-6 for error in re.findall(r"error +(\S+)", text)] == [True, True]
 
 
+@pytest.mark.thorough
 def test_the_solver_converges():
     text = python(EXAMPLES / "solve.py", "--size", 512).stdout
     assert [float(value) < 1e-4 for value in re.findall(r"residual (\S+)", text)] == [True, True]
 
 
+@pytest.mark.thorough
 def test_two_processes_compute_what_one_does(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -70,6 +70,7 @@ def test_a_wrong_result_is_not_timed(transposed):
     assert case.wrong(contenders, a, x) == ["last", "nan"]
 
 
+@pytest.mark.thorough
 def test_the_report_checks_graphs_programs_in_place_and_several_devices():
     found = {}
     for step, selection in runpy.run_path(REPORT)["programs"]("emulator").items():
@@ -90,6 +91,7 @@ def test_a_step_that_skips_all_its_tests_is_not_called_ok(tmp_path):
     assert verdicts == ["skipped", "ok"]
 
 
+@pytest.mark.thorough
 def test_the_report_goes_on_after_a_failing_step_and_holds_the_timings(tmp_path):
     with backends.EMULATOR.active():
         zipfile.ZipFile(tmp_path / "empty.whl", "w").close()

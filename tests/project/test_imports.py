@@ -1,13 +1,15 @@
 """The package's folders, and what each may import."""
 
 import ast
+import collections
+import graphlib
 
 import libraries
 import pytest
 from processes import ROOT
 
-FOLDERS = ["_util", "_weights", "_runtime", "_planning", "_product", "_api", "_accelerate"]
-FOLDERS += ["_measure", "_cli"]
+FOLDERS = ["_util", "_weights", "_runtime", "_planning", "_product", "_api", "_composites"]
+FOLDERS += ["_accelerate", "_measure", "_cli"]
 WAY_BACK = ("_weights/quantized_matrix.py", "jax_gemv._api.matvec")
 """`QuantizedMatrix.__matmul__` is a product."""
 PACKAGE = ROOT / "jax_gemv"
@@ -21,10 +23,10 @@ def imports(path, top_only=False):
         elif isinstance(node, ast.ImportFrom):
             package = path.relative_to(ROOT).parts[: -node.level] if node.level else ()
             module = ".".join((*package, *filter(None, [node.module])))
-            is_package = module in ("jax", "jax_gemv")
-            yield from (
-                (f"{module}.{alias.name}" for alias in node.names) if is_package else [module]
-            )
+            for alias in node.names:
+                is_module = (ROOT / module.replace(".", "/") / f"{alias.name}.py").exists()
+                is_module |= module in ("jax", "jax_gemv")
+                yield f"{module}.{alias.name}" if is_module else module
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
@@ -45,17 +47,33 @@ def test_every_module_and_test_is_in_a_known_folder():
         return {path.relative_to(parent).parts[0] for path in parent.glob("*/**/*.py")}
 
     assert folders(PACKAGE) == set(FOLDERS)
-    assert len(list(PACKAGE.glob("*.py"))) <= 6 and not list(ROOT.glob("tests/test_*.py"))
+    assert not list(ROOT.glob("tests/test_*.py"))
     assert folders(ROOT / "tests") == {f[1:] for f in FOLDERS} | {"support", "native", "project"}
 
 
-def test_one_module_alone_imports_jaxs_private_parts():
+def test_no_folder_has_more_than_14_modules():
+    sources = [*PACKAGE.rglob("*.py"), *ROOT.glob("benchmarks/**/*.py")]
+    counts = collections.Counter(path.parent for path in sources if path.stem != "__init__")
+    assert {folder.name for folder, count in counts.items() if count > 14} == set()
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {}
+    for path in PACKAGE.glob("*/**/*.py"):
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        is_way_back = path == PACKAGE / WAY_BACK[0]
+        graph[name] = set(imports(path, top_only=is_way_back)) - {name}
+    assert graph["jax_gemv._accelerate.accelerate"] & graph.keys()
+    graphlib.TopologicalSorter(graph).prepare()  # It raises, and names the circle.
+
+
+def test_two_modules_alone_import_jaxs_private_parts():
     found = {
         path.name
         for path in PACKAGE.rglob("*.py")
         if any(name.startswith("jax._src") for name in imports(path))
     }
-    assert found == {"jax_internals.py"}
+    assert found == {"jax_internals.py", "jax_partitioner.py"}
 
 
 def test_no_test_file_needs_another_library_to_be_collected():

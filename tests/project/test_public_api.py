@@ -19,8 +19,8 @@ SIGNATURES = {
     "quantize": "(w, format, *, group_size=None, axis=-1)",
     "load": "(path, *, like=None)",
     "save": "(path, tree)",
-    "explain": "(fn, *args, device=None)",
-    "autotune": "(fn, *args)",
+    "explain": "(fn, *args, device=None, **kwargs)",
+    "autotune": "(fn, *args, **kwargs)",
     "QuantizedMatrix.from_codes": "(codes, scales, offsets=None, *, "
     "format, group_size=None, axis=-1)",
     "QuantizedMatrix.from_gguf": "(tensor)",

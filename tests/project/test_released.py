@@ -13,8 +13,8 @@ from backends import CPU, EMULATOR
 from oracle import bf16, f16, f32, normal
 from processes import ROOT
 
-from jax_gemv import QuantizedMatrix, Tuning, explain, matvec, quantize, vecmat
-from jax_gemv._product.explaining.plan import decisions
+from jax_gemv import QuantizedMatrix, Tuning, matvec, quantize, vecmat
+from jax_gemv._api.explain import decisions
 from jax_gemv._runtime import native
 
 SAMPLES = ROOT / "tests/data/0.1.0"
@@ -101,7 +101,7 @@ def test_tunings_apply(rng, tmp_path, backend, file):
         tuning = Tuning.load(tmp_path / "tuning.json")
         for entry, (fn, a, x, exact) in zip(document["entries"], tuned_products(rng), strict=True):
             with tuning, backend.runs(entry["kernel"]):
-                (decision,), got = decisions(explain(fn, a, x)), oracle.wide(fn(a, x))
+                (decision,), got = decisions(fn, a, x), oracle.wide(fn(a, x))
             assert decision.candidate.kernel == entry["kernel"]
             assert entry["params"].items() <= decision.candidate.launch.params.items()
             np.testing.assert_allclose(got, exact, atol=2**-8 * np.abs(exact).max())

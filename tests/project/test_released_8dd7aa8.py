@@ -13,8 +13,8 @@ from backends import CPU, EMULATOR
 from oracle import bf16, c64, f32, normal
 from processes import ROOT
 
-from jax_gemv import Tuning, accelerate, explain, load, matvec, quantize_model, vecmat
-from jax_gemv._product.explaining.plan import decisions
+from jax_gemv import Tuning, accelerate, load, matvec, quantize_model, vecmat
+from jax_gemv._api.explain import decisions
 from jax_gemv._runtime import native
 
 SAMPLES = ROOT / "tests/data/8dd7aa8"
@@ -115,6 +115,6 @@ def test_tunings_of_version_2_apply(rng, tmp_path, backend, file):
         for entry, (fn, a, x, dense) in zip(document["entries"], tuned_products(rng), strict=True):
             winner = entry["choices"][0]
             with tuning, backend.runs(winner["kernel"]):
-                (decision,), got = decisions(explain(fn, a, x)), np.asarray(fn(a, x))
+                (decision,), got = decisions(fn, a, x), np.asarray(fn(a, x))
             assert decision.candidate.launch.params == winner["params"]
             oracle.assert_matvec(got, dense, x)

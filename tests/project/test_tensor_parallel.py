@@ -33,10 +33,11 @@ def in_two_processes(*options):
 @pytest.mark.parametrize(
     ("format", "layout", "mesh", "printed"),
     [
-        ("q4_k", "out,in", "auto", "q4_k[1024x2048]"),
+        ("q4_k", "out,in", "auto", "q4_k[1024x1024]"),
         ("int8", "in,out", "explicit", "int8[1024x1024]"),
     ],
 )
+@pytest.mark.thorough
 def test_two_processes_split_a_quantized_checkpoint(rng, tmp_path, format, layout, mesh, printed):
     up, down = (oracle.Quantized(rng, s, format) for s in [(HIDDEN, WIDTH), (WIDTH, HIDDEN)])
     stored = {name: m.q.T if layout == "in,out" else m.q for name, m in [("a", up), ("b", down)]}
@@ -55,6 +56,7 @@ def test_two_processes_split_a_quantized_checkpoint(rng, tmp_path, format, layou
     oracle.assert_within_bound(np.load(tmp_path / "y.npy"), exact, magnitude)
 
 
+@pytest.mark.thorough
 def test_it_writes_a_checkpoint_and_names_its_matrices_when_one_is_missing(tmp_path):
     path = tmp_path / "mlp.safetensors"
     python(SCRIPT, "--write", path, "--format", "int8", "--layout", "in,out")

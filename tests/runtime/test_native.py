@@ -111,6 +111,7 @@ print(hashlib.sha256(np.concatenate(jax.jit(fn)(a))).hexdigest())
 """
 
 
+@pytest.mark.thorough
 def test_a_process_pinned_to_one_core_gives_the_bits_of_five_threads():
     one, five = (python("-c", THREADS, threads).stdout.splitlines() for threads in (1, 5))
     assert (one[0], five[0]) == ("1 1", "5 5")
@@ -138,6 +139,7 @@ for calls in (5_000, 50_000):
 """
 
 
+@pytest.mark.thorough
 def test_100_000_calls_do_not_grow_the_process():
     (before, first), (after, calls) = (
         map(int, row.split()) for row in python("-c", REPEATED).stdout.splitlines()

@@ -8,10 +8,9 @@ import jax
 import numpy as np
 import pytest
 
-import jax_gemv
+from jax_gemv._api.explain import decisions
 from jax_gemv._planning import heuristic
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._product.explaining.plan import decisions
 from jax_gemv._runtime import native, settings
 
 
@@ -71,7 +70,7 @@ class Backend:
 
         With several products in `fn`, each steps through its own launches.
         """
-        found = decisions(jax_gemv.explain(fn, *args))
+        found = [each for each in decisions(fn, *args) if each.problem.structure != "gram"]
         assert found, "no product here can run on a kernel"
         device, choices = found[0].device, {}
         for problem in (decision.problem for decision in found):

@@ -150,7 +150,7 @@ class Product:
         results += [jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)] * bool(scratch_bytes)
         # Any of a module's targets leads to its one handler, which goes by the attribute.
         target = native.target("cpu_dot" if kernel.startswith("cpu_") else "warp")
-        optional = {"limits_depth": p.cutoff == "depth"} if p.cutoff else {}
+        optional = {"cuts_depth": p.cutoff == "depth"} if p.cutoff else {}
 
         @jax.jit
         def call(*operands):

@@ -16,7 +16,7 @@ SOURCES = ROOT / "src"
 def need(found, what):
     """Skips the test if nothing was found, or in CI fails it."""
     if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}: run `make test`")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}: run `make test-all`")
     return found
 
 
@@ -27,7 +27,7 @@ def nvidia_tool(name):
 
 
 def cuda_plugin():
-    """The folder to put on the path, to compile for a GPU. `make test` keeps JAX's plugin there."""
+    """The folder to put on the path, to compile for a GPU. `make` keeps JAX's plugin there."""
     folder = Path(os.environ.get("CUDA_PLUGIN_DIR", "missing"))
     need(folder.is_dir() or importlib.util.find_spec("jax_cuda13_plugin"), "JAX's CUDA plugin")
     need(importlib.util.find_spec("jax_gemv._cuda"), "the CUDA module")

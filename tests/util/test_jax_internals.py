@@ -14,7 +14,7 @@ from jax.interpreters import ad, mlir
 from jax.sharding import AxisType
 from programs import computed_on
 
-from jax_gemv._util import jax_internals
+from jax_gemv._util import jax_internals, jax_partitioner
 from jax_gemv._util.jax_internals import Conjugate, FloatCast, Transpose
 
 probe_p = Primitive("probe")
@@ -69,14 +69,14 @@ def test_a_lowering_sees_the_shape_before_reshapes():
 
 def test_the_partitioner_asks_for_one_devices_program():
     def lower(ctx, value):
-        rule = jax_internals.sharding_rule([[["i"]]], [["i"]], {"i": 8}, [])
-        meshes.append(jax_internals.partitioned_mesh(ctx)[0])
-        return jax_internals.partitioned_call(ctx, "sum_of_shards", "key", [value], rule)
+        rule = jax_partitioner.sharding_rule([[["i"]]], [["i"]], {"i": 8}, [])
+        meshes.append(jax_partitioner.partitioned_mesh(ctx)[0])
+        return jax_partitioner.partitioned_call(ctx, "sum_of_shards", "key", [value], rule)
 
     def partition(key, tilings, result):
         asked.append((key, tilings, result))
         shard, names = jax.ShapeDtypeStruct((2,), np.float32), meshes[0].axis_names
-        program = jax_internals.device_program(
+        program = jax_partitioner.device_program(
             lambda v: lax.psum(v, names), [shard], meshes[0], "cpu"
         )
         return program, tilings, result
@@ -84,7 +84,7 @@ def test_the_partitioner_asks_for_one_devices_program():
     meshes, asked, sum_p = [], [], Primitive("sum_of_shards")
     sum_p.def_abstract_eval(lambda aval: aval)
     mlir.register_lowering(sum_p, lower)
-    jax_internals.register_partitioner("sum_of_shards", lambda key: 4, partition)
+    jax_partitioner.register_partitioner("sum_of_shards", lambda key: 4, partition)
     x = jax.device_put(np.arange(8, dtype="f4"), jax.NamedSharding(mesh(AxisType.Auto), P("d")))
     assert jax.jit(sum_p.bind)(x).tolist() == [12, 16] * 4
     assert asked == [("key", (((0, 1, 2, 3),),), ((0, 1, 2, 3),))]
@@ -174,13 +174,6 @@ def test_checkify_takes_a_rule_for_a_primitive():
 
 def test_a_lowering_knows_the_line_that_it_comes_from():
     assert __file__ in [file for file, _ in seen(lambda ctx, _: jax_internals.frames(ctx))]
-
-
-def test_a_lowered_operation_knows_its_primitive():
-    def question(ctx, value):
-        return jax_internals.primitive_name(value.owner.operation)
-
-    assert seen(question, lambda probe: lambda a: probe(a**a)) == "pow"
 
 
 def equation(fn, *args):

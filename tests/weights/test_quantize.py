@@ -274,6 +274,7 @@ def test_random_weights_get_their_nearest_codes(rng, format, exponent, mean, zer
 
 
 @pytest.mark.parametrize("format", ["Q4_K", "IQ4_XS"])
+@pytest.mark.thorough
 def test_a_named_format_on_a_stack_along_its_columns(rng, format):
     w = normal(rng, (2, 512, 3), oracle.bf16)
     q = quantize(w, format, group_size=32, axis=1)
@@ -320,8 +321,9 @@ jax.block_until_ready((w, jnp.zeros(1)))
 before = status("VmRSS")
 q = jax.block_until_ready(jax_gemv.quantize(w, format, group_size=32))
 # An offset holds 0.5 exactly. Without one, a weight is within half a step.
-bound = 0 if format == "uint4" else 0.5 / 127 * (1 + 2**-7) / 2
-assert (abs(q[-1] - 0.5) <= bound).all() or format == "q4_k"
+# In q4_k a step is an f16 times an integer, so it holds 0.5 to that type's rounding.
+bound = {"uint4": 0, "q4_k": 0.5 * 2**-11}.get(format, 0.5 / 127 * (1 + 2**-7) / 2)
+assert (abs(q[-1] - 0.5) <= bound).all()
 print(status("VmHWM") - before - q.nbytes)
 """
 
@@ -335,6 +337,7 @@ print(status("VmHWM") - before - q.nbytes)
         pytest.param("numpy float64 int8", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.thorough
 def test_a_large_embedding_needs_at_most_300_mb_more(case):
     command = [sys.executable, "-c", _PEAK_MEMORY, *case.split()]
     assert int(subprocess.check_output(command)) <= 300e6

@@ -104,6 +104,7 @@ def test_the_matmul_operator_has_numpys_shapes(rng, stack, other):
 
 @pytest.mark.parametrize("axis", [-1, -2])
 @pytest.mark.parametrize("format", ["uint4", "float8_e4m3fn"])
+@pytest.mark.thorough
 def test_indexing_matches_the_dequantized_array(rng, format, axis):
     stack = quantize(normal(rng, (3, 64, 96)), format, group_size=32, axis=axis)
     q, dense, rows = stack[1], np.asarray(stack.dequantize()), np.array([[5, -1], [40, 2]])
@@ -173,6 +174,7 @@ def test_the_gradient_in_x_runs_on_a_kernel(platform, rng, format):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.thorough
 def test_scales_and_offsets_are_differentiable(rng, transposed):
     codes, x = rng.integers(0, 16, (64, 64)), normal(rng, 64)
     factors = normal(rng, (64, 2)), normal(rng, (64, 2))

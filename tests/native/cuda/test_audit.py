@@ -11,6 +11,8 @@ import sass_audit
 import toolchain
 from direct import INSTANCES
 
+pytestmark = pytest.mark.thorough
+
 FAULTS = [
     [],
     ["uses local memory"],

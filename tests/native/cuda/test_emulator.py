@@ -109,6 +109,7 @@ def test_each_planted_bug_is_caught_and_the_kernel_is_right_without(verdicts):
     assert verdicts("none") == [""] * len(ORDERS)
 
 
+@pytest.mark.thorough
 def test_the_mma_layouts_are_those_of_cute(tmp_path):
     # It is host code, but only nvcc knows where the CUDA headers that CuTe includes lie.
     options = ["-std=c++20", f"-I{toolchain.SOURCES}", "-isystem", toolchain.cute_headers(), "-c"]

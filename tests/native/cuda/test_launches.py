@@ -18,7 +18,7 @@ MOST_WEIGHTS = 40_000
 
 
 def cuts_nan_codes(problem):
-    """A limit along a row can cut a chunk of codes. The slow path then leaves out its NaNs."""
+    """A cutoff along a row can cut a chunk of codes. The slow path then leaves out its NaNs."""
     along_rows = problem.cutoff == "depth" and not problem.transposed
     return along_rows and problem.format.name == "float8_e4m3fn"
 
@@ -117,6 +117,7 @@ def run_all(cuda, kernel, families, rng, cutoff=""):
 
 
 @pytest.mark.parametrize("kernel", MODULES)
+@pytest.mark.thorough
 def test_every_instance_and_every_block_shape(cuda, kernel, rng):
     """Each instance takes a few of the block shapes, in turn."""
     found, families, uses = every_family(kernel, native.default_device()), [], {}

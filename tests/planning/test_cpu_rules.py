@@ -1,19 +1,19 @@
-"""What must hold of the CPU's cost model, whatever `make refit` measures."""
+"""The rules that choose among the CPU's kernels and XLA."""
 
 import itertools
-import math
 
 import jax
 import numpy as np
 import oracle
 import pytest
-import refit
 from direct import TYPES, problem_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from programs import temporaries
 
 import jax_gemv
 from jax_gemv._planning.heuristic import candidates
-from jax_gemv._planning.kernels import cpu_cost, cpu_terms
+from jax_gemv._planning.selection import select
 from jax_gemv._runtime import native
 from jax_gemv._runtime.devices import Cpu
 from jax_gemv._runtime.native import xla_has_amx
@@ -22,7 +22,7 @@ ISAS = ("portable", "avx2", "avx512")
 
 
 @pytest.mark.parametrize("isa", ISAS)
-def test_every_problem_has_a_price_and_its_bits_do_not_follow_the_threads(isa):
+def test_every_problem_has_a_plan_whose_bits_do_not_follow_the_threads(isa):
     rng = np.random.default_rng(0)
     for (format, x_dtype), transposed, vectors in itertools.product(TYPES, (0, 1), (1, 3, 40)):
         sizes = (int(2 ** rng.uniform(0, 15)) for _ in range(2))
@@ -34,8 +34,7 @@ def test_every_problem_has_a_price_and_its_bits_do_not_follow_the_threads(isa):
         problem = problem_of(format, *sizes, x_dtype, batch=int(rng.integers(1, 3)), **fields)
         chosen = set()
         for threads in (1, 2, 64):
-            best, *_ = ranked = candidates(problem, Cpu(isa, threads))
-            assert all(0 < each.launch.seconds < math.inf for each in ranked)
+            best, _ = select(problem, Cpu(isa, threads), None)
             free = {"threads", "outputs", *(["vectors"] if best.kernel == "cpu_panel" else [])}
             params = [item for item in best.launch.params.items() if item[0] not in free]
             chosen.add((best.kernel, *params))
@@ -48,6 +47,9 @@ def test_every_problem_has_a_price_and_its_bits_do_not_follow_the_threads(isa):
     [
         ("float32", (8, 8), {}, "xla"),
         ("float32", (4096, 8), {}, "xla"),
+        ("float32", (100003, 17), {}, "xla"),
+        ("float32", (4096, 4096), {"structure": "gram"}, "cpu_gram"),
+        ("float32", (64, 64), {"structure": "gram"}, "two_products"),
         ("float32", (4096, 4096), {"vectors": 1024}, "xla"),
         ("float32", (2000, 4000), {"vectors": 4, "transposed": True}, "cpu_axpy"),
         ("float32", (4096, 4096), {"structure": "symmetric"}, "cpu_symmetric"),
@@ -101,17 +103,41 @@ def test_many_bf16_vectors_are_right_and_copy_nothing_on_this_processor(
     oracle.assert_matvec(jax.jit(product)(a, x), a.T if transposed else a, x)
 
 
-def test_the_fit_finds_the_prices_that_made_the_times():
-    """The times are made up here, by hand: a call, and a price for each multiply-add."""
-    rng, measured = np.random.default_rng(0), []
-    for _ in range(60):
-        rows, blocks, tiles = (int(2 ** rng.uniform(0, most)) for most in (9, 6, 2))
-        problem = problem_of("float32", 4 * rows, 32 * blocks, vectors=4 * tiles)
-        dot = next(c for c in candidates(problem, Cpu("avx2", 2)) if c.kernel == "cpu_dot")
-        seconds = 3e-6 + 1e-10 * problem.weights * problem.vectors
-        measured.append(refit.Measured(problem, dot, seconds))
-    prices, miss = refit.fit(measured)
-    assert miss < 0.02
-    other = problem_of("float32", 1000, 1024, vectors=8)
-    estimate = cpu_cost.priced(cpu_terms.box_terms(other), prices)
-    assert estimate == pytest.approx(3e-6 + 1e-10 * 1000 * 1024 * 8, rel=0.1)
+@pytest.mark.parametrize(
+    ("format", "shape", "options", "reason"),
+    [
+        ("float32", (8, 8), {}, "so small"),
+        ("float32", (100003, 17), {}, "only 17 weights"),
+        ("float32", (4096, 4096), {"vectors": 129}, "over 128 vectors"),
+        ("float32", (200, 200), {"vectors": 4, "transposed": True}, "so small a matrix"),
+        ("float32", (80, 1000), {"vectors": 4, "transposed": True}, "down a few columns"),
+        (
+            "float32",
+            (8, 4096),
+            {"vectors": 32},
+            "too few rows for a panel; reads the matrix 2 times",
+        ),
+        ("int4", (4096, 4096), {}, "one vector; reads the matrix once, in integers"),
+        ("int4", (4096, 4096), {"vectors": 11}, "over 10 vectors; decodes each panel"),
+        ("float32", (4096, 4096), {"structure": "gram"}, "memory bounds"),
+        ("float32", (64, 256), {"structure": "gram"}, "stays in the cache"),
+        ("float32", (64, 1 << 17), {"structure": "gram"}, "rows are too long"),
+    ],
+)
+def test_the_reason_is_the_rule_that_applied(format, shape, options, reason):
+    assert reason in select(problem_of(format, *shape, **options), Cpu("avx2", 64), None)[1]
+
+
+@given(
+    types=st.sampled_from(TYPES),
+    sides=st.tuples(st.integers(64, 1 << 17), st.integers(64, 1 << 17)),
+    options=st.fixed_dictionaries(
+        {"transposed": st.booleans(), "vectors": st.integers(1, 4096), "in_place": st.booleans()}
+    ),
+    isa=st.sampled_from(ISAS),
+)
+@settings(max_examples=300)
+def test_xla_gets_no_matrix_that_it_would_copy_unless_it_is_tiny(types, sides, options, isa):
+    problem = problem_of(types[0], *sides, types[1], **options)
+    if candidates(problem, Cpu(isa, 2))[0].kernel == "xla":
+        assert not problem.in_place and problem.format.name == problem.sum_dtype
