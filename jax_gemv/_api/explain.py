@@ -86,8 +86,10 @@ def explain(
         plans, cause = _Plans(recorder.plans), str(error).partition("\n")[0]
         plans._footer = f"Copies and temporaries are unknown. It can't be compiled here: {cause}"
         return plans
-    plans = _Plans(map(Program(compiled.as_text()).with_copy, map(_of_a_shard, recorder.plans)))
-    plans.temporary_bytes = total = compiled.memory_analysis().temp_size_in_bytes
+    total = compiled.memory_analysis().temp_size_in_bytes
+    program = Program(compiled.as_text(), total)
+    plans = _Plans(program.with_copy(_of_a_shard(plan)) for plan in recorder.plans)
+    plans.temporary_bytes = total
     plans._footer = f"Temporaries: {_size(total)} in all."
     if gpu is not None:
         plans._footer += f" These and the copies are from the CPU's program, not the {gpu.name}'s."
@@ -122,7 +124,8 @@ def _compile(lowered: Any) -> Any:
 def _of_a_shard(plan: Plan) -> Plan:
     if plan._shard is None or not plan._shard.plans:
         return plan
-    return with_note("on each shard", dataclasses.replace(plan._shard.plans[0], source=plan.source))
+    shard = dataclasses.replace(plan._shard.plans[0], source=plan.source, _tag=plan._tag)
+    return with_note("on each shard", shard)
 
 
 def decisions(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Decision]:

@@ -49,7 +49,8 @@ class Trial:
         )
         lead = (p.batch,) * len(self._batch) + (p.vectors,) * len(self._vectors)
         self._x = random_floats(rng, (*lead, p.depth), p.x_dtype)
-        self._index = jnp.arange(p.batch).reshape(lead[: len(self._batch)]) if p.in_place else None
+        index = jnp.arange(p.batch, dtype=np.int32).reshape(lead[: len(self._batch)])
+        self._index = index if p.in_place else None
 
         first = a[0] if stack else a
         first = first if columns == p.columns else first[:, : p.columns]

@@ -269,3 +269,36 @@ def test_products_that_cannot_be_taken_are_listed(cpu, fn):
 
 def test_plain_jax_is_told_to_accelerate():
     assert "pass jax_gemv.accelerate(fn)" in str(explain(jnp.matmul, *shapes((4, 4), (4,))))
+
+
+ON_XLA = {
+    "short rows": (lambda a, x: matvec(jnp.tanh(a), x), (100000, 16), f32, 4),
+    "a small vecmat": (lambda a, x: jnp.sin(vecmat(x, jnp.tanh(a))), (200, 200), f32, 4),
+    "widened": (functools.partial(matvec, kernel="xla"), (1024, 1024), bf16, 4),
+    "in place": (functools.partial(matvec, kernel="xla"), (1024, 1024), f32, 0),
+    "after another": (lambda a, x: matvec(a, jnp.tanh(a) @ x, kernel="xla"), (512, 512), f32, 0),
+}
+
+
+@pytest.mark.parametrize("name", ON_XLA)
+def test_the_copy_is_found_for_one_vector_on_xla(cpu, name):
+    fn, shape, dtype, each = ON_XLA[name]
+    (plan,) = explain(fn, jax.ShapeDtypeStruct(shape, dtype), np.ones(shape[1], f32))
+    assert (plan.kernel, plan.copied_bytes) == ("xla", each * shape[0] * shape[1])
+
+
+@pytest.mark.parametrize("spec", [jax.P("d"), jax.P(None, "d")], ids=str)
+@pytest.mark.parametrize("vectors", [1, 200])
+def test_on_an_ordinary_mesh_the_copy_is_that_of_a_shard(cpu, spec, vectors):
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "d"), spec)
+    a, x = jax.ShapeDtypeStruct((1024, 1024), f32, sharding=sharding), np.ones((vectors, 1024), f32)
+    assert explain(matvec, a, x)[0].copied_bytes == 0
+    assert explain(lambda a, x: matvec(jnp.tanh(a), x), a, x)[0].copied_bytes == 1 << 20
+
+
+def test_a_product_that_xla_merged_with_another_is_not_said_to_copy_nothing(cpu):
+    def twice(a, x):
+        return matvec(a * 2, x), matvec(a * 2, x)
+
+    plans = explain(twice, *shapes((1024, 1024), (1024,), f32))
+    assert {plan.copied_bytes for plan in plans} - {None} == {4 << 20}

@@ -322,3 +322,8 @@ def test_a_tuning_of_version_3_applies(cpu, tmp_path):
 def test_autotune_says_when_there_is_nothing_to_tune():
     with pytest.warns(UserWarning, match="accelerate"):
         autotune(jnp.matmul, *ARGS)
+
+
+def test_autotune_takes_a_picked_matrix_with_64_bit_sums(cpu, quick, x64):
+    tuning = autotune(lambda a, x: matvec(a, x, index=1), np.ones((2, 64, 64)), np.ones(64))
+    assert "float64[64x64]" in str(tuning)

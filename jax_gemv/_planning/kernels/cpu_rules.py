@@ -57,14 +57,14 @@ def _why_xla(p: Problem, cpu: Cpu) -> str | None:
     is_copied, is_cached = is_cut_out or p.format.name != p.sum_dtype, p.weights < CACHED_WEIGHTS
     if p.weights <= (TINY_COPIED_WEIGHTS if is_copied else TINY_WEIGHTS):
         return "the matrix is so small that calling a kernel would take longer"
-    padding = f"the rows have only {p.columns} weights, and the kernels would pad them"
+    short = f"XLA is faster on rows of only {p.columns} weights"
     is_cheap = not is_copied or (is_cached and p.vectors <= MAX_VECTORS)
     if p.vectors > 1 and p.columns <= SHORTEST_ROW and is_cheap:
-        return padding
+        return short
     if is_copied:
         return None
     if p.vectors == 1 and not p.transposed and p.columns <= PADDED_ROW[p.sum_dtype]:
-        return padding
+        return short
     if p.vectors > (most := PORTABLE_VECTORS if cpu.isa == "portable" else MATRIX_VECTORS):
         return f"with over {most} vectors, XLA's product of two matrices is as fast"
     if p.weights < SMALL_WEIGHTS and (p.vectors == 1 or p.transposed):

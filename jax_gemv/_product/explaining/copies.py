@@ -58,10 +58,11 @@ def _step(value: _Instruction) -> str:
 
 
 class Program:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, temporary_bytes: int) -> None:
+        self._temporary_bytes = temporary_bytes
         self._roots: dict[str, _Instruction] = {}
         self._callers = collections.defaultdict(list)
-        self._sums = collections.defaultdict(list)
+        self._tagged = collections.defaultdict(list)
         for computation, body in _COMPUTATION.findall(text):
             known: dict[str, _Instruction] = {}
             for is_root, name, shape, opcode, inside, rest in _INSTRUCTION.findall(body):
@@ -71,8 +72,8 @@ class Program:
                     self._roots[computation] = new
                 for callee in _NAME.findall(rest) if opcode in _CALLS else ():
                     self._callers[callee].append(new)
-                for tag in re.findall(r"jax_gemv_plan_\d+_", rest) if opcode in _SUMS else ():
-                    self._sums[tag].append(new)
+                for tag in re.findall(r"jax_gemv_plan_\d+_", rest):
+                    self._tagged[tag].append(new)
 
     def _in_memory(self, value: _Instruction) -> set[_Instruction]:
         """The arrays from which a reader gets `value`. What is fused into it isn't written out."""
@@ -130,16 +131,35 @@ class Program:
         if plan.kernel == "xla":
             arrays = set().union(*map(self._in_memory, reader.operands))
             large = [each for each in arrays if each.size >= min(plan._weights, _LEAST_PIECE)]
-            return sorted(large, key=lambda each: (abs(each.size - plan._weights), -each.bytes))[:1]
+            # Where the vectors are as large as the matrix, either may be called the matrix.
+            large.sort(key=lambda each: (not self._writer(each), -each.bytes))
+            return sorted(large, key=lambda each: abs(each.size - plan._weights))[:1]
         if reader.opcode != "custom-call":
             return []
         leaves = reader.operands[0], *reader.operands[2 : 1 + plan._leaves]
         return [array for leaf in leaves for array in self._in_memory(leaf)]
 
+    def _readers(self, value: _Instruction) -> set[_Instruction]:
+        """The sums that a tagged instruction stands for. XLA may move a dot's tag to a bitcast."""
+        if value.opcode in _SUMS:
+            return {value}
+        if value.opcode == "fusion":
+            return self._readers(self._results(value)[0])
+        if value.opcode == "bitcast":
+            return self._readers(value.operands[0])
+        outer = self._in_memory(value) - {value} if value.opcode == "parameter" else ()
+        return set().union(*map(self._readers, outer))
+
     def with_copy(self, plan: Plan) -> Plan:
-        """With the largest copy of any of its instructions."""
+        """With the largest copy of any of its instructions, or None if those can't be found."""
+        tagged = self._tagged[plan._tag] if plan._weights else []
+        found = set().union(*map(self._readers, tagged))
+        # A sum with another name made the vectors.
+        readers = [r for r in found if plan._tag in r.attributes or "op_name" not in r.attributes]
+        if not readers and self._temporary_bytes >= plan._weights > 0:
+            return plan
         largest = 0, ""
-        for reader in self._sums[plan._tag] if plan._weights else ():
+        for reader in readers:
             writers = [(each.bytes, self._writer(each)) for each in self._matrix(reader, plan)]
             if copies := [(size, step) for size, step in writers if step]:
                 largest = max(largest, (sum(size for size, _ in copies), max(copies)[1]))

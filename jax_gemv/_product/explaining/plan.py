@@ -38,7 +38,7 @@ class Plan:
         kernel: The kernel's name, as `kernel=` takes it.
         reason: Why it was chosen, in a line whose wording may change.
         copied_bytes: How much of the matrix the compiled program writes out before this product
-            can read it: 0 for an argument that is read in place. None if it can't be compiled here.
+            can read it: 0 for an argument that is read in place. None if that can't be found out.
         source: The `file:line` of the product in the user's code.
 
     Example:

@@ -83,7 +83,8 @@ def _per_shard(plan: Plan, operands: Operands, form: Form, device: Device) -> ja
     shard = recorder and Recorder(recorder.gpu)
     note = "that is for the whole product: under automatic sharding, each shard is planned anew"
     record(dataclasses.replace(with_note(note, plan), _decision=None, _shard=shard))
-    return partitioned(_run, operands, form, device, shard)
+    with tagged(plan):
+        return partitioned(_run, operands, form, device, shard)
 
 
 def _without_kernel(
