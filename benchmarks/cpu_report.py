@@ -135,10 +135,9 @@ def tables(results: Results) -> str:
     found = []
     for part in ("peers", "formats", "profile"):
         if cases := results.get(part):
-            names = [READ, CACHED, *_libraries(cases)]
-            rows = [[case, *(ms(r.best(name)) for name in names)] for case, r in cases.items()]
-            found.append(as_text(["milliseconds", *names], rows))
-    return "".join(f"\n{table}\n" for table in [*found, _goals(results)])
+            columns = {name: time_of(name) for name in (READ, CACHED, *_libraries(cases))}
+            found.append(table(part, "Milliseconds", columns)(results))
+    return "".join(f"\n{text}\n" for text in [*found, _goals(results)])
 
 
 def plot(results: Results, title: str, path: Path) -> None:

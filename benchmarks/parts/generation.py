@@ -79,7 +79,9 @@ def _in_jax(model: Llama, weights: Any, prompt: list[int], slots: int) -> Steps:
 
 def _in_llama_cpp(path: Path, prompt: list[int], flash_attention: bool) -> Steps:
     import llama_cpp as lc
+    from peers import ggml
 
+    lc.llama_log_set(ctypes.cast(ggml.SILENT, lc.llama_log_callback), None)
     model = lc.llama_model_load_from_file(bytes(path), lc.llama_model_default_params())
     options = lc.llama_context_default_params()
     options.n_threads = options.n_threads_batch = peers.THREADS
@@ -114,16 +116,7 @@ def _each(step: Callable[[], Any], tokens: int) -> Contender:
     return dataclasses.replace(eager(lambda _: step()), products=tokens)
 
 
-@functools.cache
-def _silence() -> None:
-    import llama_cpp as lc
-    from peers import ggml
-
-    lc.llama_log_set(ctypes.cast(ggml.SILENT, lc.llama_log_callback), None)
-
-
 def generation(case: str) -> Result:
-    _silence()
     path = _file(*case.split())
     checkpoint = jax_gemv.load(path)
     tokenizer = llama_checkpoint.load_tokenizer(path, checkpoint.metadata)

@@ -1,11 +1,10 @@
 """The benchmark's parts for many vectors on narrow weights, and for the heuristic's choices."""
 
 import dataclasses
-import itertools
 
 import jax
 import numpy as np
-from cpu_report import PLAIN, Goal, Result, Results, markdown, ms, shown
+from cpu_report import PLAIN, Goal, Result, Results, markdown, ratio, table, time_of
 from peers import lead_over
 
 from jax_gemv._api.explain import decisions
@@ -98,19 +97,6 @@ def choice(case: Case) -> Result:
     )
 
 
-def many_table(results: Results) -> str:
-    rows = []
-    for name, group in itertools.groupby(
-        results["many"].items(), lambda item: item[0].split(",")[0]
-    ):
-        cells = [
-            f"{ms(result.best(OURS), ' ms')}, {shown(result.figure('speed'), '.2f', '×')}"
-            for _, result in group
-        ]
-        rows.append([name.replace(" with float32", "").removesuffix(" 4096x4096"), *cells])
-    return markdown(["Case", *(f"{count} vectors" for count in COUNTS)], rows)
-
-
 def choices_table(results: Results) -> str:
     rows = []
     for label, least in (("All", 0), ("Those of over 10 µs", 10e-6)):
@@ -121,4 +107,5 @@ def choices_table(results: Results) -> str:
 
 
 PARTS = {"many": (many_vectors, MANY_CASES), "choices": (choice, random_cases())}
-TABLES = {"many": many_table, "choices": choices_table}
+_MANY = {"Milliseconds": time_of(OURS), "Against XLA on f32 weights": ratio("speed")}
+TABLES = {"many": table("many", "Case", _MANY), "choices": choices_table}

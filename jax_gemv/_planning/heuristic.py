@@ -38,11 +38,11 @@ def restore(
     name: str, params: Mapping[str, int], problem: Problem, device: Cpu | Gpu
 ) -> Candidate | None:
     """That launch of that kernel, however it ranks, if it fits the problem and the device."""
-    if refusal(name, problem, device) is not None:
-        return None
-    (kernel,) = (kernel for kernel in kernels_of(device, problem.structure) if kernel.name == name)
-    launch = kernel.restore(problem, device, params)
-    return None if launch is None else Candidate(name, launch)
+    for kernel in kernels_of(device, problem.structure):
+        if kernel.name == name and kernel.refusal(problem, device) is None:
+            launch = kernel.restore(problem, device, params)
+            return None if launch is None else Candidate(name, launch)
+    return None
 
 
 def refusal(name: str, problem: Problem, device: Cpu | Gpu) -> str | None:

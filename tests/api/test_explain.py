@@ -302,3 +302,16 @@ def test_a_product_that_xla_merged_with_another_is_not_said_to_copy_nothing(cpu)
 
     plans = explain(twice, *shapes((1024, 1024), (1024,), f32))
     assert {plan.copied_bytes for plan in plans} - {None} == {4 << 20}
+
+
+def test_a_program_that_cannot_be_compiled_here_still_has_its_plans(cpu):
+    mesh = jax.sharding.AbstractMesh((8,), ("d",), (jax.sharding.AxisType.Explicit,))
+    a = jax.ShapeDtypeStruct((4096, 4096), bf16, sharding=jax.NamedSharding(mesh, jax.P("d")))
+    with jax.sharding.use_abstract_mesh(mesh):
+        plans = explain(matvec, a, shapes((), (4096,))[1], device="cpu")
+    assert (plans[0].kernel, plans[0].copied_bytes, plans.temporary_bytes) == (
+        "cpu_dot",
+        None,
+        None,
+    )
+    assert "512x4096" in str(plans) and "can't be compiled here" in str(plans)

@@ -77,6 +77,7 @@ print(plan.kernel, jax_gemv.matvec(*args)[0], jax_gemv._cpu.isa())
 """
 
 
+@pytest.mark.thorough
 def test_the_environment_picks_the_emulator_and_the_instruction_set():
     pytest.importorskip("jax_gemv._emulator")
     done = python("-c", RUN, JAX_GEMV_EMULATE="a100", JAX_GEMV_CPU_ISA="portable")

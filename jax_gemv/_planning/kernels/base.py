@@ -44,16 +44,7 @@ class Kernel(Generic[D]):
     """The launch with these parameters, however it ranks, or None if it isn't safe and accurate."""
 
 
-def restore_xla(
-    launches: Callable[[Problem, D], Iterable[Launch]],
-) -> Callable[[Problem, D, Mapping[str, int]], Launch | None]:
+def restore_xla(problem: Problem, device: object, params: Mapping[str, int]) -> Launch | None:
     """All of XLA's forms fit every problem, whichever of them the heuristic lists."""
-
-    def restore(problem: Problem, device: D, params: Mapping[str, int]) -> Launch | None:
-        if params not in (XLA_DOT, XLA_SWAPPED_DOT, XLA_MULTIPLY_SUM):
-            return None
-        listed = list(launches(problem, device))
-        unlisted = Launch(params, "another of XLA's forms", listed[0].seconds)
-        return next((launch for launch in listed if launch.params == params), unlisted)
-
-    return restore
+    is_known = params in (XLA_DOT, XLA_SWAPPED_DOT, XLA_MULTIPLY_SUM)
+    return Launch(params, "a tuned launch") if is_known else None

@@ -227,5 +227,5 @@ KERNELS: tuple[Kernel[Cpu], ...] = (
     Kernel("cpu_dot", _dot_refusal, _launches, launch_from),
     Kernel("cpu_axpy", _axpy_refusal, _launches, launch_from),
     Kernel("cpu_panel", _panel_refusal, _panel_launches, _panel_launch_from),
-    Kernel("xla", lambda p, cpu: None, _xla_launches, restore_xla(_xla_launches)),
+    Kernel("xla", lambda p, cpu: None, _xla_launches, restore_xla),
 )

@@ -120,4 +120,4 @@ def launches(problem: Problem, gpu: Gpu) -> Iterator[Launch]:
         yield replace(launch, seconds=factor * launch.seconds)
 
 
-KERNEL = Kernel("xla", lambda problem, gpu: None, launches, restore_xla(launches))
+KERNEL = Kernel("xla", lambda problem, gpu: None, launches, restore_xla)
