@@ -1,6 +1,5 @@
 """The benchmark's part for examples/llama.py against llama.cpp, from the same GGUF file."""
 
-import ctypes
 import dataclasses
 import functools
 import sys
@@ -79,9 +78,7 @@ def _in_jax(model: Llama, weights: Any, prompt: list[int], slots: int) -> Steps:
 
 def _in_llama_cpp(path: Path, prompt: list[int], flash_attention: bool) -> Steps:
     import llama_cpp as lc
-    from peers import ggml
 
-    lc.llama_log_set(ctypes.cast(ggml.SILENT, lc.llama_log_callback), None)
     model = lc.llama_model_load_from_file(bytes(path), lc.llama_model_default_params())
     options = lc.llama_context_default_params()
     options.n_threads = options.n_threads_batch = peers.THREADS
@@ -117,6 +114,9 @@ def _each(step: Callable[[], Any], tokens: int) -> Contender:
 
 
 def generation(case: str) -> Result:
+    from peers import ggml
+
+    ggml.silence_llama_cpp()
     path = _file(*case.split())
     checkpoint = jax_gemv.load(path)
     tokenizer = llama_checkpoint.load_tokenizer(path, checkpoint.metadata)

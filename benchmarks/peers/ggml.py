@@ -21,8 +21,12 @@ class _InitParams(ctypes.Structure):
 _LIBRARY = ctypes.CDLL(str(next(Path(llama_cpp.__file__).parent.glob("lib/libggml-cpu.*"))))
 
 
-SILENT = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
-_LIBRARY.ggml_log_set(SILENT, None)
+_SILENT = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
+_LIBRARY.ggml_log_set(_SILENT, None)
+
+
+def silence_llama_cpp() -> None:
+    llama_cpp.llama_log_set(ctypes.cast(_SILENT, llama_cpp.llama_log_callback), None)
 
 
 def _call(name: str, *arguments: Any) -> Any:
