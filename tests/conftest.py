@@ -33,6 +33,7 @@ def pytest_configure(config):
         hypothesis.settings.load_profile("quick")
 
 
+@pytest.hookimpl(trylast=True)  # After `-k` has chosen.
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
         items[:] = quick.selection(items)

@@ -14,7 +14,7 @@ from programs import PROGRAMS, SIZE
 
 pytestmark = pytest.mark.thorough
 
-# `make test` keeps JAX's CUDA plugin here, where it doesn't disturb a machine with no GPU.
+# `make test-all` keeps JAX's CUDA plugin here, where it doesn't disturb a machine with no GPU.
 PLUGIN = Path(os.environ.get("CUDA_PLUGIN_DIR", "missing"))
 FUSES_SLICES = jax.__version_info__ >= (0, 11)
 
@@ -23,7 +23,7 @@ FUSES_SLICES = jax.__version_info__ >= (0, 11)
 def compiled():
     has_plugin = PLUGIN.is_dir() or importlib.util.find_spec("jax_cuda13_plugin")
     if not (has_plugin and importlib.util.find_spec("jax_gemv._cuda")) and not os.environ.get("CI"):
-        pytest.skip("needs the CUDA module and JAX's CUDA plugin: run `make test`")
+        pytest.skip("needs the CUDA module and JAX's CUDA plugin: run `make test-all`")
     path = [PLUGIN.resolve(), ROOT / "examples", os.environ.get("PYTHONPATH", "")]
     script = ROOT / "tests/support/compile_for_h100.py"
     return json.loads(python(script, PYTHONPATH=os.pathsep.join(map(str, path))).stdout)

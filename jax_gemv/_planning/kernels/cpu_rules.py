@@ -113,5 +113,5 @@ def preferences(p: Problem, cpu: Cpu) -> Iterator[tuple[str, str]]:
         return
     if p.vectors > most:
         yield "cpu_panel", f"there are over {most} vectors"
-    count = "is one vector" if p.vectors == 1 else f"are at most {most} vectors"
-    yield "cpu_axpy" if p.transposed else "cpu_dot", f"there {count}"
+    why = "there is one vector" if p.vectors == 1 else "there are too few vectors for a panel"
+    yield "cpu_axpy" if p.transposed else "cpu_dot", why
