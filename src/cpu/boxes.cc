@@ -52,7 +52,7 @@ class Grid {
     const int64_t needed = CeilDiv(longest, axis.step);
     const auto power_of_two = static_cast<int64_t>(std::bit_ceil(uint64_t(needed)));
     const int64_t even = p.cuts_depth ? std::max<int64_t>(power_of_two, 2)
-                                        : RoundUp(needed, std::min(threads, axis.count));
+                                      : RoundUp(needed, std::min(threads, axis.count));
     const int64_t step = RoundUp(CeilDiv(longest, std::min(even, axis.count)), kBlock);
     const bool keeps_step = p.cuts_depth && p.cutoff_stride != 0;
     axis = Axis(longest, keeps_step ? axis.step : std::min(step, axis.step));

@@ -8,7 +8,8 @@
 //  - Down the columns, a chunk may overhang its row, since that only spoils outputs that are thrown
 //    away. But the first and the last row might overhang the buffer, so they are head and tail.
 //
-// A cutoff simply makes the matrix smaller: a slice holds only the outputs and the terms that count.
+// A cutoff simply makes the matrix smaller: a slice holds only the outputs and the terms that
+// count.
 #pragma once
 
 #include <cstdint>
