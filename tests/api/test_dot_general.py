@@ -16,6 +16,7 @@ from oracle import bf16, f16, f32, normal
 
 import jax_gemv
 from jax_gemv import dot_general
+from jax_gemv._util import jax_internals
 
 MATMUL = (((1,), (0,)), ((), ()))
 
@@ -56,6 +57,8 @@ def test_it_matches_lax_on_any_dimension_numbers(cpu, contraction, dtypes, widen
     plain = lax.dot_general(*args, **options)
     assert (got.shape, got.dtype) == (plain.shape, plain.dtype)
     if plan.reason.startswith("left alone"):
+        if dtypes == (bf16, bf16) and not jax_internals.MULTIPLIES_BF16_IN_PLACE:
+            plain = lax.dot_general(*(v.astype(f32) for v in args), numbers).astype(plain.dtype)
         np.testing.assert_array_equal(got, plain)
         return
     with jax.enable_x64():

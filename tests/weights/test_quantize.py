@@ -321,8 +321,8 @@ jax.block_until_ready((w, jnp.zeros(1)))
 before = status("VmRSS")
 q = jax.block_until_ready(jax_gemv.quantize(w, format, group_size=32))
 # An offset holds 0.5 exactly. Without one, a weight is within half a step.
-# In q4_k a step is an f16 times an integer, so it holds 0.5 to that type's rounding.
-bound = {"uint4": 0, "q4_k": 0.5 * 2**-11}.get(format, 0.5 / 127 * (1 + 2**-7) / 2)
+# In q4_k, two terms of at most 16 steps and 1 step each have an f16 factor that is rounded up.
+bound = {"uint4": 0, "q4_k": 0.5 / 15 * 17 * 2**-10}.get(format, 0.5 / 127 * (1 + 2**-7) / 2)
 assert (abs(q[-1] - 0.5) <= bound).all()
 print(status("VmHWM") - before - q.nbytes)
 """
