@@ -71,6 +71,8 @@ def _goals(case: Case, timings: dict[str, Timing]) -> Iterator[Goal]:
     elif not is_quantized:
         others = tuple(name for name in timings if name not in (OURS, READ, CACHED))
         yield Goal("speed against the fastest peer", lead_over(timings, others), 0.97)
+        if case.stored.bits == 16:
+            yield Goal("speed against plain JAX's best", lead_over(timings, PLAIN), 1.5)
 
 
 def profile(case: Case) -> Result:

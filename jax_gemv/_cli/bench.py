@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shape", type=positive, nargs=2, default=[4096, 4096], metavar=("ROWS", "COLUMNS")
     )
-    parser.add_argument("--formats", nargs="+", type=str.lower, choices=TYPES, metavar="FORMAT")
+    parser.add_argument("--formats", nargs="+", type=str.lower, choices=TYPES)
     parser.add_argument("--vectors", type=positive, nargs="+", default=[1, 4], metavar="COUNT")
     parser.add_argument("--vecmat", action="store_true", help="contract down the columns")
     parser.add_argument(

@@ -27,7 +27,7 @@ SIDE = 211
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--format", nargs="+", type=str.lower, choices=TYPES, default=TYPES, metavar="FORMAT"
+        "--format", nargs="+", type=str.lower, choices=TYPES, default=TYPES, help="default: all"
     )
 
 

@@ -28,12 +28,7 @@ def _shape(text: str) -> tuple[int, int]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shapes", nargs="+", type=_shape, metavar="ROWSxCOLUMNS")
     parser.add_argument(
-        "--format",
-        nargs="+",
-        type=str.lower,
-        choices=FORMATS,
-        metavar="FORMAT",
-        default=["bfloat16"],
+        "--format", nargs="+", type=str.lower, choices=FORMATS, default=["bfloat16"]
     )
     parser.add_argument("--x-dtype", choices=FLOATS, default="float32", help="default: float32")
     parser.add_argument("--vectors", nargs="+", type=positive, default=[1], help="default: 1")
