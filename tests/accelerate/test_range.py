@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from jax.experimental import checkify
 from jax.test_util import check_grads
 from oracle import bf16, c64, f16, f32, f64, normal, wide
-from programs import temporaries
 
 import jax_gemv
 from jax_gemv import accelerate, explain
+from jax_gemv._measure.timing import temporaries
 from jax_gemv._planning.kernels import cpu_rules
 
 

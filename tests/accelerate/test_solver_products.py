@@ -11,10 +11,10 @@ from jax import lax
 from jax.test_util import check_grads
 from libraries import library
 from oracle import bf16, c64, c128, f32, f64, normal, wide
-from programs import temporaries
 
 import jax_gemv
 from jax_gemv import accelerate, explain
+from jax_gemv._measure.timing import temporaries
 from jax_gemv._planning.kernels import cpu_rules
 
 SIZE = 2048

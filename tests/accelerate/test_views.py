@@ -10,10 +10,10 @@ import pytest
 from jax import lax
 from libraries import library
 from oracle import bf16, f32, normal
-from programs import temporaries
 
 import jax_gemv
 from jax_gemv import accelerate, explain
+from jax_gemv._measure.timing import temporaries
 
 SIZE = 1024
 

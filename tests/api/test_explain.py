@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from backends import EMULATOR
 from oracle import bf16, f32
-from programs import temporaries
 
 from jax_gemv import Plan, accelerate, explain, matvec, quantize, vecmat
+from jax_gemv._measure.timing import temporaries
 
 
 def shapes(a, x, dtype=bf16):

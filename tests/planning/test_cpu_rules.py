@@ -9,9 +9,9 @@ import pytest
 from direct import TYPES, problem_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from programs import temporaries
 
 import jax_gemv
+from jax_gemv._measure.timing import temporaries
 from jax_gemv._planning.heuristic import candidates
 from jax_gemv._planning.selection import select
 from jax_gemv._runtime import native

@@ -13,10 +13,10 @@ import oracle
 import pytest
 from jax import P, lax
 from oracle import bf16, f16, f32, f64, wide
-from programs import temporaries
 
 import jax_gemv
 from jax_gemv import accelerate, dot_general, gemv, matvec, vecmat
+from jax_gemv._measure.timing import temporaries
 from jax_gemv._planning.kernels import base
 from jax_gemv._runtime import native
 from jax_gemv._runtime.devices import Other

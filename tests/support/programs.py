@@ -11,10 +11,6 @@ from jax_gemv import gemv, matvec, vecmat
 SIZE = 4096
 
 
-def temporaries(fn, *args):
-    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
-
-
 def computed_on(target):
     """`compute_on` as a decorator. Its arguments changed in JAX 0.11."""
     if jax.__version_info__ < (0, 11):

@@ -15,7 +15,7 @@ from jax_gemv._accelerate.rewriting.scope import Scope
 from jax_gemv._accelerate.views import lookups, products, steps
 from jax_gemv._accelerate.views.lookups import Lookup
 from jax_gemv._accelerate.views.view import View, Views
-from jax_gemv._composites.composite import Composite, composite_p
+from jax_gemv._composites.composite import composite_p
 from jax_gemv._product.dot_equation import form_of, is_small_side, vectors_dtype
 from jax_gemv._product.explaining.untaken import untaken_p, untaken_plan
 from jax_gemv._product.form import WEIGHTS, Form, Operands
@@ -146,7 +146,7 @@ def _composite(eqn: JaxprEqn, scope: Scope) -> None:
     if view is None or op.kernel or (view.source is eqn.invars[0] and view.label is None):
         scope.eqns.append(eqn)
         return
-    for step in scope.traced(eqn, _expanded, op, *eqn.invars):
+    for step in scope.traced(eqn, type(op).expand, op, *eqn.invars):
         if (view := steps.follow(step, scope.view_of)) is not None:
             scope.views[step.outvars[0]] = view
         _add(step, scope)
@@ -210,10 +210,6 @@ def _is_narrow_weight(view: View) -> bool:
 
 def _is_sharded(eqn: JaxprEqn) -> bool:
     return any(explicit_axes(_aval(atom).sharding.mesh) for atom in (*eqn.invars, *eqn.outvars))
-
-
-def _expanded(op: Composite, *operands: jax.Array) -> jax.Array:
-    return op.expand(*operands)
 
 
 def _as_written(eqn: JaxprEqn, scope: Scope, form: Form, matrix: int) -> None:
