@@ -27,7 +27,7 @@ from jax_gemv._measure import timing
 from jax_gemv._measure.timing import Contender, cold_copies, compiled, graph_order, race
 from jax_gemv._planning.heuristic import candidates
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._runtime import native, settings
+from jax_gemv._runtime import gpus, settings
 from jax_gemv._runtime.devices import Gpu
 
 ROUNDS = 5
@@ -179,7 +179,7 @@ def main(arguments: Sequence[str]) -> int:
 
     home = jax.devices("cpu")[0] if options.rehearse else jax.devices()[0]
     with jax.default_device(home), settings.emulated("h100" if options.rehearse else None):
-        device = native.device_of("cpu") if options.rehearse else native.default_device()
+        device = gpus.device_of("cpu") if options.rehearse else gpus.default_device()
         if not isinstance(device, Gpu):
             parser.error(f"no CUDA kernel runs on {device.name}. Without a GPU, pass --rehearse.")
         return run(tasks, device, options.seconds, options.output)

@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_gemv._measure.accuracy import Expected
 from jax_gemv._measure.cases import Case, Product, dense
-from jax_gemv._measure.random_operands import random_matrix
+from jax_gemv._product.verifying.random_operands import random_matrix
 from jax_gemv._weights.formats import FORMATS, QUANTIZED, WHOLE_CODES
 
 MOST_SUMMED_VECTORS = 16

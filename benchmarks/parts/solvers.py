@@ -11,8 +11,8 @@ from cpu_report import PLAIN, Goal, Result, ratio, table, time_of
 
 import jax_gemv
 from jax_gemv._measure.cases import OURS
-from jax_gemv._measure.random_operands import random_floats
 from jax_gemv._measure.timing import cold_copies, eager, race
+from jax_gemv._product.verifying.random_operands import random_floats
 
 SIZE = 4096
 TOLERANCE = 1e-4

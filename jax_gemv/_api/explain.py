@@ -11,12 +11,16 @@ import jax
 from jax_gemv._product.explaining.copies import Program
 from jax_gemv._product.explaining.plan import Decision, Plan, Recorder, with_note
 from jax_gemv._runtime import settings
-from jax_gemv._runtime.devices import GPUS
+from jax_gemv._runtime.devices import GPUS, Gpu
 from jax_gemv._util import jax_internals
 from jax_gemv._util.static import split
 from jax_gemv._util.table import Rows, Tabular
 
 NO_PRODUCT = "For plain `@`, pass jax_gemv.accelerate(fn)."
+_RECAPTURED = (
+    "a loop slices the matrix from a stack, so XLA captures its CUDA graph anew at each step: "
+    "pass the stack with index=, or use accelerate"
+)
 _UNITS = (10**9, "GB"), (10**6, "MB"), (10**3, "kB"), (0, "B")
 
 
@@ -88,7 +92,7 @@ def explain(
         return plans
     total = compiled.memory_analysis().temp_size_in_bytes
     program = Program(compiled.as_text(), total)
-    plans = _Plans(program.with_copy(_of_a_shard(plan)) for plan in recorder.plans)
+    plans = _Plans(_as_compiled(_of_a_shard(plan), program) for plan in recorder.plans)
     plans.temporary_bytes = total
     plans._footer = f"Temporaries: {_size(total)} in all."
     if gpu is not None:
@@ -119,6 +123,13 @@ def _lower(fn: Callable[..., Any], given: Any, recorder: Recorder, platform: Any
 def _compile(lowered: Any) -> Any:
     with jax_internals.kept_out_of_the_cache():
         return lowered.compile()
+
+
+def _as_compiled(plan: Plan, program: Program) -> Plan:
+    is_gpu = plan._decision is not None and isinstance(plan._decision.device, Gpu)
+    if is_gpu and program.slices_in_a_loop(plan):
+        plan = with_note(_RECAPTURED, plan)
+    return program.with_copy(plan)
 
 
 def _of_a_shard(plan: Plan) -> Plan:

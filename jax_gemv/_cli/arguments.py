@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Sequence
 
-from jax_gemv._measure.random_operands import COMPLEX, stored_length
+from jax_gemv._product.verifying.random_operands import COMPLEX, stored_length
 from jax_gemv._weights.formats import FORMATS
 
 

@@ -5,9 +5,9 @@ import argparse
 from jax_gemv._api.explain import explain
 from jax_gemv._cli.arguments import check_shapes, positive
 from jax_gemv._measure.cases import OURS, READ, Case
-from jax_gemv._measure.random_operands import COMPLEX, TYPES
 from jax_gemv._measure.timing import cold_copies, compiled, race, streaming_read
-from jax_gemv._runtime import native
+from jax_gemv._product.verifying.random_operands import COMPLEX, TYPES
+from jax_gemv._runtime import gpus
 from jax_gemv._util.table import as_text
 from jax_gemv._weights.formats import FLOATS, FORMATS
 
@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     for case in cases:
         _check(case)
-    print(f"Timing {len(cases)} products on {native.default_device().name}.", flush=True)
+    print(f"Timing {len(cases)} products on {gpus.default_device().name}.", flush=True)
     header = ["product", "kernel", "time", "GB/s", "of a read", "against plain JAX's best"]
     print(as_text(header, [_row(case) for case in cases]))
     return 0

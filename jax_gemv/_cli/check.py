@@ -1,28 +1,47 @@
 """Check every kernel on this device against float64; exit with 1 on a mismatch."""
 
 import argparse
+import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
 from jax_gemv._api.explain import decisions
 from jax_gemv._measure.cases import Case
-from jax_gemv._measure.random_operands import TYPES
-from jax_gemv._planning.heuristic import candidates
+from jax_gemv._planning.heuristic import Candidate, candidates
 from jax_gemv._planning.kernels import NAMES
+from jax_gemv._planning.problem import Problem
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._runtime import native
-from jax_gemv._runtime.devices import Other
-from jax_gemv._util.table import as_text
+from jax_gemv._product.lowering.ffi import Extras
+from jax_gemv._product.verifying.random_operands import COMPLEX, TYPES, stored_length
+from jax_gemv._product.verifying.sample import Sample, error_shares, shrunk
+from jax_gemv._runtime import gpus, settings
+from jax_gemv._runtime.devices import Cpu, Gpu, Other
+from jax_gemv._weights.formats import FORMATS, SUPERBLOCK
 
 SHAPES = ((1, 75, 2080), (12, 130, 352))
 """Vectors, rows and columns: no size is a multiple of a whole tile."""
 SIDE = 211
 """That of a symmetric matrix, which has squares both on and off the diagonal."""
+EXTRAS = (
+    (Extras(), ""),
+    (Extras(has_index=True, has_alpha=True, y_dtype="float32"), ""),
+    (Extras(has_index=True, has_places=True, shares_x=True), "depth"),
+    (Extras(), "outputs"),
+)
+"""The small problems take turns with these, and with a cutoff."""
+MODEL_SHAPES = ((1024, 4096), (4096, 4096), (14336, 4096), (4096, 14336), (128256, 4096))
+"""Those of Llama 3's 8B model."""
+MODEL_FORMATS = ("bfloat16", "int8", "int4", "q4_k", "q6_k")
+MODEL_VECTORS = (1, 8)
+
+Errors = Iterator[tuple[str, float]]
+"""Each launch's kernel, and its largest error as a share of the bound."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,56 +50,104 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _errors(case: Case) -> Iterator[tuple[str, float]]:
-    """Each launch's kernel, and its largest error as a share of the bound."""
+def _ours(problem: Problem, device: Cpu | Gpu) -> list[Candidate]:
+    return [c for c in candidates(problem, device) if c.kernel in NAMES and c.kernel != "xla"]
+
+
+def _problem(name: str, vectors: int, rows: int, columns: int, transposed: bool) -> Problem:
+    """With f32 vectors, since a 16-bit result would hide errors."""
+    format, dtype = FORMATS[name], "float64" if name == "float64" else "float32"
+    columns += -columns % (format.span or (SUPERBLOCK if format.subscales else 1))
+    stride, span = stored_length(name, columns, SUPERBLOCK if format.subscales else 32)
+    sizes = (columns, rows) if transposed else (rows, columns)
+    stride = stride if format.quantized else columns
+    problem = Problem(format, *sizes, stride, rows * stride, *[dtype] * 3, transposed, vectors)
+    scales = "uint8" if format.exponent_scales else "float16"
+    quantized = dataclasses.replace(problem, group_size=span, scale_dtype=scales)
+    return quantized if format.quantized else problem
+
+
+def _plain_errors(format: str, device: Cpu | Gpu) -> Errors:
+    """Of every launch that the heuristic lists for some small problems."""
+    tries, layouts = [], itertools.product(SHAPES, (False, True))
+    for number, (shape, transposed) in enumerate(layouts, list(FORMATS).index(format)):
+        extras, cutoff = EXTRAS[number % len(EXTRAS)]
+        more: Any = {"cutoff": cutoff, "batch": 2 if extras.has_index else 1}
+        problem = dataclasses.replace(_problem(format, *shape, transposed), **more)
+        extras = extras._replace(y_dtype=extras.y_dtype and problem.sum_dtype)
+        tries.append((Sample(problem, extras), _ours(problem, device)))
+    for (_, launches), shares in zip(tries, error_shares(tries, device), strict=True):
+        yield from zip((launch.kernel for launch in launches), shares, strict=True)
+
+
+def _model_errors(format: str, device: Cpu | Gpu) -> Errors:
+    """Of the launches that a large model gets, each with its true depth."""
+    seen = set()
+    for shape, vectors, transposed in itertools.product(MODEL_SHAPES, MODEL_VECTORS, (False, True)):
+        if transposed and (FORMATS[format].quantized or vectors > 1):
+            continue
+        problem = _problem(format, vectors, *shape[:: -1 if transposed else 1], transposed)
+        best = _ours(problem, device)[0]
+        if (key := (small := shrunk(problem, best.launch.tile), str(best))) not in seen:
+            seen.add(key)
+            ((share,),) = error_shares([(Sample(small, Extras(has_index=True)), [best])], device)
+            yield best.kernel, share
+
+
+def _for_solvers(format: str) -> Iterator[Case]:
+    """With complex and f64 vectors, a symmetric matrix, and a Gram product."""
+    stored = Case(format).stored
+    for transposed in () if stored.quantized else (False, True):
+        x_dtype = "float32" if stored.bits == 16 else ""
+        case = Case(format, *SHAPES[0][1:], 1, transposed, x_dtype)
+        if format in COMPLEX:
+            yield case
+        if stored.bits < 64:
+            yield dataclasses.replace(case, x_dtype="complex128")
+        if not transposed:
+            yield dataclasses.replace(case, structure="gram")
+            yield dataclasses.replace(case, rows=SIDE, columns=SIDE, structure="hermitian")
+
+
+def _solver_errors(case: Case) -> Errors:
+    """Of each kernel's best launch."""
     a, x = case.operands()
-    x = x.reshape(case.vectors, -1)
     expected = case.expected(a, x)
     for decision in decisions(case.ours, a, x):
-        for candidate in candidates(decision.problem, decision.device):
-            if candidate.kernel in NAMES and candidate.kernel != "xla":
-                with pinned(decision.device, {decision.problem: candidate}):
-                    share = expected.share(case.ours(a, x))
-                yield candidate.kernel, share
+        ranked = _ours(decision.problem, decision.device)
+        for kernel, best in {each.kernel: each for each in reversed(ranked)}.items():
+            with pinned(decision.device, {decision.problem: best}):
+                share = expected.share(case.ours(a, x))
+            yield kernel, share
 
 
-def _for_solvers(case: Case) -> Iterator[Case]:
-    """With f64 and complex vectors, a part of the rows, a symmetric matrix, and a Gram product."""
-    if case.stored.bits < 64:
-        yield dataclasses.replace(case, x_dtype="complex128")
-    yield dataclasses.replace(case, counted=case.rows // 2)
-    if not case.transposed:
-        yield dataclasses.replace(case, structure="gram")
-        yield dataclasses.replace(case, rows=SIDE, columns=SIDE, structure="hermitian")
-
-
-def _cases(formats: list[str]) -> Iterator[Case]:
-    for format, shape, transposed in itertools.product(formats, SHAPES, (False, True)):
-        vectors, rows, columns = shape
-        stored = Case(format).stored
-        columns += -columns % (stored.span or 1)
-        x_dtype = "float32" if stored.bits == 16 else ""  # A 16-bit result would hide errors.
-        yield (case := Case(format, rows, columns, vectors, transposed, x_dtype))
-        if not stored.quantized and shape == SHAPES[0]:
-            yield from _for_solvers(case)
+def _errors(format: str, device: Cpu | Gpu) -> Errors:
+    if format in FORMATS:
+        yield from _plain_errors(format, device)
+    if format in MODEL_FORMATS:
+        yield from _model_errors(format, device)
+    for case in _for_solvers(format):
+        if isinstance(device, Cpu) or case.structure == "general":
+            yield from _solver_errors(case)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = native.default_device()
+    device = gpus.default_device()
     if isinstance(device, Other):
         print(f"No kernel runs on {device.name}: {device.reason}")
         return 1
-    found: dict[tuple[str, str], list[float]] = {}
-    with jax.enable_x64():
-        for case in tqdm(list(_cases(arguments.format)), "Checking", leave=False):
-            for kernel, error in _errors(case):
-                found.setdefault((kernel, case.format), []).append(error)
-    worst = {key: np.max(found[key]) for key in sorted(found, key=lambda key: key[0])}
-    rows = [
-        (*key, str(len(found[key])), f"{error:.3f}", "ok" if error <= 1 else "MISMATCH")
-        for key, error in worst.items()
-    ]
-    print(as_text(("kernel", "format", "launches", "error / bound", ""), rows))
-    failures = sum(row[-1] != "ok" for row in rows)
-    print(f"\n{device.name}: {len(rows) - failures} ok, {failures} mismatched")
-    return int(failures > 0)
+    show = functools.partial(print, flush=True)
+    row, verdicts = "{:15}{:15}{:>8}{:>15}  {}".format, collections.Counter[bool]()
+    show(row("format", "kernel", "launches", "error / bound", ""))
+    with jax.enable_x64(), settings.verifies(False):
+        for format in arguments.format:
+            found = collections.defaultdict(list)
+            for kernel, share in _errors(format, device):
+                found[kernel].append(share)
+            for kernel, shares in sorted(found.items()):
+                verdicts[is_ok := bool((worst := np.max(shares)) <= 1)] += 1
+                show(
+                    row(format, kernel, len(shares), f"{worst:.3f}", "ok" if is_ok else "MISMATCH")
+                )
+    show(f"\n{device.name}: {verdicts[True]} ok, {verdicts[False]} mismatched")
+    return int(verdicts[False] > 0)

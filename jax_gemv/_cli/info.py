@@ -8,7 +8,7 @@ import platform
 import jax
 
 from jax_gemv._planning.kernels import kernels_of
-from jax_gemv._runtime import native
+from jax_gemv._runtime import gpus, native
 from jax_gemv._runtime.devices import Other
 from jax_gemv._util.table import as_text
 
@@ -30,7 +30,7 @@ def _cuda_device() -> str:
         found = native.load("_cuda").device_properties(0)
     except (ImportError, RuntimeError) as error:
         return f"none: {error}"
-    unused = "" if native.attached_gpus() else "; JAX doesn't use it: install jax[cuda13]"
+    unused = "" if gpus.attached() else "; JAX doesn't use it: install jax[cuda13]"
     return f"{found['name']}, sm_{found['capability']}, {found['sms']} SMs{unused}"
 
 
@@ -39,7 +39,7 @@ def _version(package: str) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = native.default_device()
+    device = gpus.default_device()
     if isinstance(device, Other):
         kernels = f"xla only: {device.reason}"
     else:

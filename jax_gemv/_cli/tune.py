@@ -13,8 +13,8 @@ from jax_gemv._api.explain import decisions, explain
 from jax_gemv._api.matvec import matvec, vecmat
 from jax_gemv._cli.arguments import check_shapes, positive
 from jax_gemv._measure.autotuning import autotune
-from jax_gemv._measure.random_operands import random_matrix
 from jax_gemv._planning.tuning_file import check_writable
+from jax_gemv._product.verifying.random_operands import random_matrix
 from jax_gemv._weights.checks import check_group_size
 from jax_gemv._weights.formats import FLOATS, FORMATS
 

@@ -3,20 +3,12 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jax_gemv._product.verifying.bound import PIECE_WEIGHTS, error_share, exact_and_bound, wide
 from jax_gemv._weights.formats import BLOCK, FORMATS
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 
-ERROR_FACTOR = 16
-"""The `c` of the error bound."""
-QUANTIZED_SHARE = 1e-3
-"""The share of its exact value by which a quantized product's output may be off instead."""
-PIECE_WEIGHTS = 1 << 21
-"""How many weights are held in float64 at a time."""
-OFFSET_FACTOR = 3
-"""Derived: `|scale * code| + |offset|` is at most this many times its group's largest weight."""
 TF32_SLACK = 2**-8
 """Derived: four standard deviations of a sum whose operands were rounded to 11 bits, twice over."""
 
@@ -31,17 +23,6 @@ def _columns(a: Any, columns: jax.Array) -> jax.Array:
     return a.T[columns] if isinstance(a, QuantizedMatrix) else a[:, columns].T
 
 
-def _wide(array: Any) -> np.ndarray:
-    return np.asarray(array, np.complex128 if jnp.iscomplexobj(array) else np.float64)
-
-
-def _block_largest(values: np.ndarray, axis: int) -> np.ndarray:
-    """Each size replaced by the largest of its block, as the bound by groups has it."""
-    length = values.shape[axis]
-    largest = np.maximum.reduceat(np.abs(values), np.arange(0, length, BLOCK), axis)
-    return largest.take(np.arange(length) // BLOCK, axis)
-
-
 class Expected:
     """The exact product of one matrix and its vectors.
 
@@ -52,7 +33,7 @@ class Expected:
 
     def __init__(self, a: Any, x: Any, transposed: bool, sampled: bool = False) -> None:
         is_wide = any(operand.dtype in (np.float64, np.complex128) for operand in (a, x))
-        x = _wide(x).conj() if transposed else _wide(x)
+        x = wide(x).conj() if transposed else wide(x)
         outputs, depth = a.shape[::-1] if transposed else a.shape
         step = max(1, PIECE_WEIGHTS // depth // BLOCK) * BLOCK
         starts = list(range(0, outputs, step))
@@ -62,23 +43,11 @@ class Expected:
 
         is_quantized = isinstance(a, QuantizedMatrix)
         across = is_quantized and transposed == (a.axis == -1)
-        x_sizes = _block_largest(x, -1) if is_quantized and not across else np.abs(x)
-        has_offsets = is_quantized and FORMATS[a.format].has_offsets
-        factor = ERROR_FACTOR * float(np.finfo(np.float64 if is_wide else np.float32).eps)
-        exact, summing = [], []
-        for piece in pieces:
-            weights = _wide((_columns if transposed else _rows)(a, piece))
-            exact.append(x @ weights.T)
-            bound = factor * np.abs(x) @ np.abs(weights).T
-            if is_quantized:
-                sizes = _block_largest(weights, 0 if across else 1)
-                by_groups = factor * (OFFSET_FACTOR if has_offsets else 1) * x_sizes @ sizes.T
-                bound = np.minimum(by_groups, np.maximum(bound, QUANTIZED_SHARE * abs(exact[-1])))
-            summing.append(bound)
-
+        how = np.float64 if is_wide else np.float32, FORMATS[a.format] if is_quantized else None
+        take = _columns if transposed else _rows
+        found = [exact_and_bound(wide(take(a, piece)), x, *how, across) for piece in pieces]
         self._shape, self._outputs = (*x.shape[:-1], outputs), np.concatenate(pieces)
-        self._exact = np.concatenate(exact, axis=-1)
-        self._summing = np.concatenate(summing, axis=-1)
+        self._exact, self._summing = (np.concatenate(each, -1) for each in zip(*found, strict=True))
 
     @classmethod
     def of_gram(cls, a: jax.Array, x: Any) -> "Expected":
@@ -95,13 +64,9 @@ class Expected:
         Args:
             slack: Room for rounding the operands, as a share of the typical output.
         """
-        types = jnp.finfo(result.dtype)
-        found = _wide(result).reshape(self._shape)[..., self._outputs]
-        rounding = float(types.eps) / 2 * np.maximum(np.abs(self._exact), float(types.tiny))
-        bound = self._summing + rounding + slack * np.sqrt(np.mean(np.abs(self._exact) ** 2))
-        bound = np.maximum(bound, np.finfo(np.float64).tiny)  # That of an exact 0 underflows.
-        error = found - self._exact
-        return float(np.max(np.maximum(np.abs(error.real), np.abs(error.imag)) / bound))
+        found = np.asarray(result).reshape(self._shape)[..., self._outputs]
+        typical = np.sqrt(np.mean(np.abs(self._exact) ** 2))
+        return error_share(found, self._exact, self._summing + slack * typical)
 
     def is_right(self, result: Any, slack: float = 0) -> bool:
         return self.share(result, slack) <= 1

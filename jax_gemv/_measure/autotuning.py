@@ -15,7 +15,7 @@ from jax_gemv._planning.kernels.cpu_sweeps import TWO_PRODUCTS
 from jax_gemv._planning.problem import Problem
 from jax_gemv._planning.tuning import Tuning
 from jax_gemv._planning.tuning_entry import Choice, Entry
-from jax_gemv._runtime import native
+from jax_gemv._runtime import gpus, settings
 from jax_gemv._runtime.devices import Cpu, Gpu
 
 LEAST_GAIN = 0.03
@@ -96,9 +96,9 @@ def _search(trial: Trial) -> Measured:
 
 def measure(problem: Problem, device: Cpu | Gpu) -> Measured:
     """The time of each launch that was tried and is right, the heuristic's own first."""
-    hardware = native.attached_gpus() if isinstance(device, Gpu) else []
-    home = (hardware or jax.local_devices(backend="cpu"))[0]
+    home = (gpus.homes() if isinstance(device, Gpu) else jax.local_devices(backend="cpu"))[0]
     with (
+        settings.verifies(False),  # The trial checks each result itself.
         jax.set_mesh(None),
         jax.default_device(home),
         jax.disable_jit(False),

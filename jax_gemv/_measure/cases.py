@@ -12,8 +12,8 @@ import numpy as np
 from jax_gemv._api.matvec import matvec, vecmat
 from jax_gemv._composites.gram_matvec import gram_matvec
 from jax_gemv._measure.accuracy import Expected
-from jax_gemv._measure.random_operands import COMPLEX, random_matrix
 from jax_gemv._measure.timing import Contender
+from jax_gemv._product.verifying.random_operands import COMPLEX, random_matrix
 from jax_gemv._weights.formats import FORMATS, SUPERBLOCK, Format
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_gemv._runtime import native
+from jax_gemv._runtime import gpus, native
 
 K = TypeVar("K", bound=Hashable)
 Product = Callable[..., Any]
@@ -84,7 +84,7 @@ def _on_cpu() -> bool:
 
 def _cache_bytes() -> int:
     if not _on_cpu():
-        return getattr(native.gpu(), "l2_bytes", 64 << 20)
+        return getattr(gpus.device_of("cuda"), "l2_bytes", 64 << 20)
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     return max((int(size.read_text().strip("K\n")) << 10 for size in sizes), default=64 << 20)
 

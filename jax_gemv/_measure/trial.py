@@ -14,12 +14,12 @@ from jax_gemv._api import arguments
 from jax_gemv._composites.gram import Gram
 from jax_gemv._measure import timing
 from jax_gemv._measure.accuracy import TF32_SLACK, Expected
-from jax_gemv._measure.random_operands import random_floats, random_matrix
 from jax_gemv._planning.heuristic import Candidate
 from jax_gemv._planning.problem import Problem
 from jax_gemv._planning.tuning import pinned
 from jax_gemv._product.form import STACK, Form, Operands
 from jax_gemv._product.primitive import product
+from jax_gemv._product.verifying.random_operands import random_floats, random_matrix
 from jax_gemv._runtime.devices import Cpu, Gpu
 
 MOST_COPIED_BYTES = 160 << 20
@@ -87,6 +87,8 @@ class Trial:
     def contenders(self, candidates: Iterable[Candidate]) -> dict[str, timing.Contender]:
         """By the candidates' names. One whose result is wrong is left out, with a warning."""
         slack, found = TF32_SLACK if self.problem.accuracy == "one_pass" else 0, {}
+        if self.problem.format.quantized and self.problem.x_dtype == "bfloat16":
+            slack *= 8  # A GPU's dot then rounds the weights to bf16, which has three bits fewer.
         for candidate in candidates:
             with pinned(self.device, {self.problem: candidate}):
                 contender = timing.compiled(self._product, self._copies, self._x, self._index)

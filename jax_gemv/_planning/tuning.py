@@ -12,7 +12,7 @@ from jax_gemv._planning import tuning_file
 from jax_gemv._planning.heuristic import Candidate, restore
 from jax_gemv._planning.problem import Problem
 from jax_gemv._planning.tuning_entry import Choice, Entry, key_of
-from jax_gemv._runtime import native, settings
+from jax_gemv._runtime import gpus, native, settings
 from jax_gemv._runtime.devices import Cpu, Gpu, Other
 from jax_gemv._util.table import Rows, Tabular
 
@@ -52,7 +52,7 @@ class Tuning(Tabular):
     def load(cls, path: str | os.PathLike[str]) -> "Tuning":
         """Reads a saved tuning, and warns of entries that this machine will skip."""
         entries = tuning_file.read(path)
-        here = {d.name: d for d in (native.cpu(), native.default_device())}
+        here = {d.name: d for d in (native.cpu(), gpus.default_device())}
         if foreign := sorted({entry.device for entry in entries} - here.keys()):
             warnings.warn(
                 f"{path}: skipping the entries for {', '.join(foreign)}, since this machine has "

@@ -33,6 +33,8 @@ class Gpu:
     """The datasheet's bytes per second."""
     clock: float
     """Cycles per second."""
+    verifies: bool = False
+    """Whether it is at hand, and each launch is to prove itself on it before its first use."""
 
 
 @dataclass(frozen=True)
@@ -71,3 +73,5 @@ GPUS = {
         Gpu("rtx5090", 120, 170, 1536, 24, 65536, 102400, 101376, 96 << 20, 1.792e12, 2.407e9),
     )
 }
+ANY_GPU = Gpu("any GPU", 80, 108, 1536, 16, 65536, 102400, 101376, 40 << 20, 2.039e12, 1.41e9)
+"""An A100 with the lowest limits of any GPU that has kernels, which are those of sm_86."""

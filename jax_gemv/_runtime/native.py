@@ -1,21 +1,14 @@
-"""Loads the extension modules, registers their FFI targets, and describes the devices at hand."""
+"""Loads the extension modules, registers their FFI targets, and describes the CPU."""
 
-import dataclasses
 import functools
 import importlib
 import os
-import warnings
 from types import ModuleType
 
 import jax
 
-from jax_gemv._runtime import settings
-from jax_gemv._runtime.devices import GPUS, Cpu, Device, Gpu, Other
+from jax_gemv._runtime.devices import Cpu
 from jax_gemv._util.jax_internals import MULTIPLIES_BF16_IN_PLACE
-
-OLDEST_CAPABILITY = 80
-AHEAD_OF_TIME = GPUS["h100"]
-"""What a program lowered for CUDA is planned for, on a machine that has no GPU."""
 
 _PLATFORMS = {"_cpu": "cpu", "_cuda": "CUDA", "_emulator": "cpu"}
 _REMEDIES = {
@@ -71,56 +64,10 @@ def cpu() -> Cpu:
     return Cpu(load("_cpu").isa(), threads or 1, xla_has_amx())
 
 
-def attached_gpus() -> list[jax.Device]:
-    try:
-        return jax.local_devices(backend="cuda")
-    except RuntimeError:
-        return []
-
-
-@functools.cache
-def gpu() -> Gpu | Other:
-    """JAX's first GPU. If the CUDA module can't serve it, this warns, once."""
-    devices = attached_gpus()
-    if not devices:
-        return AHEAD_OF_TIME
-    try:
-        found = Gpu(**load("_cuda").device_properties(devices[0].local_hardware_id))
-        if found.capability >= OLDEST_CAPABILITY:
-            return found
-        cause = f"the kernels need sm_{OLDEST_CAPABILITY}, but it is sm_{found.capability}."
-    except (ImportError, RuntimeError) as error:
-        cause = str(error)
-    name = devices[0].device_kind
-    warnings.warn(f"jax_gemv leaves products on {name} to XLA: {cause}", RuntimeWarning, 2)
-    return Other(name, cause, is_cuda=True)
-
-
-def _emulated_gpu(name: str) -> Gpu:
-    if name not in GPUS:
-        raise ValueError(f"JAX_GEMV_EMULATE is {name!r}. Use one of: {', '.join(GPUS)}.")
-    load("_emulator").set_device(dataclasses.asdict(GPUS[name]))
-    return GPUS[name]
-
-
-def device_of(platform: str) -> Device:
-    """What a program lowered for one of JAX's platforms runs on."""
-    if platform == "cpu":
-        return cpu() if settings.emulated.value is None else _emulated_gpu(settings.emulated.value)
-    if platform == "cuda":
-        return gpu()
-    return Other(platform, f"there are no kernels for {platform}")
-
-
-def default_device() -> Device:
-    platform = jax.default_backend()
-    return device_of("cuda" if platform == "gpu" and attached_gpus() else platform)
-
-
 def start() -> None:
     """Registers the targets before any use, since an executable may be loaded without lowering."""
     use_isa(os.environ.get("JAX_GEMV_CPU_ISA") or None)
     try:
         load("_cuda")
     except ImportError:
-        return  # `gpu` gives the cause to those who have a GPU.
+        return  # `gpus.py` gives the cause to those who have a GPU.

@@ -19,6 +19,7 @@ from jax import lax
 from jax._src import (
     checkify,  # It has no public way to give a primitive a rule.
     config,  # Only here does a lowering see `compute_on`, and a cache's setting have a context.
+    distributed,  # It holds the store that the processes share.
     util,  # It lists the kinds of parameter that JAX's caches don't keep alive.
 )
 from jax._src.interpreters import ad  # A public transpose rule can't see the running sum.
@@ -118,6 +119,30 @@ def devices_to_split_over(ctx: mlir.LoweringRuleContext) -> int:
 
 def platforms(ctx: mlir.LoweringRuleContext) -> Sequence[str]:
     return ctx.platforms or ctx.module_context.platforms
+
+
+def gpus_of_the_back_end(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:
+    """Real or described. A lowering isn't told which of them it is for, and is cached for all."""
+    backend: Any = ctx.module_context.backend
+    return backend.devices() if backend is not None and backend.platform in ("gpu", "cuda") else ()
+
+
+def has_several_devices(ctx: mlir.LoweringRuleContext) -> bool:
+    """Of the whole program, so also inside a `shard_map`."""
+    context: Any = ctx.module_context.axis_context
+    return (
+        context.mesh.size if isinstance(context, mlir.SPMDAxisContext) else context.num_devices
+    ) > 1
+
+
+def first_posted(key: str, value: str) -> str:
+    """Posts a value for the other processes, unless one has done so. It returns what stands."""
+    store: Any = distributed.global_state.client
+    try:
+        store.key_value_set(key, value)
+    except jax.errors.JaxRuntimeError:
+        return store.key_value_try_get(key)
+    return value
 
 
 def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:

@@ -49,10 +49,11 @@ def _unpack_plane(plane: jax.Array, bits: int) -> jax.Array:
     if bits == 8:
         return plane
     *rows, length = plane.shape
-    units = jnp.stack([plane, plane >> 4], axis=-1)
+    xp = plane.__array_namespace__()
+    units = xp.stack([plane, plane >> 4], axis=-1)
     if bits < 4:
         nibbles = units.reshape(*rows, length // 4, OCTET)
-        units = jnp.stack([nibbles >> shift for shift in range(0, 4, bits)], axis=-2)
+        units = xp.stack([nibbles >> shift for shift in range(0, 4, bits)], axis=-2)
     return units.reshape(*rows, length * 8 // bits) & (2**bits - 1)
 
 
@@ -84,11 +85,11 @@ def pack(codes: Any, format: Format, multiple: int = BLOCK) -> tuple[Any, Any]:
     return _pack_plane(units & (2**low - 1), low), _pack_plane(units >> low, high)
 
 
-def _codes(leaves: Leaves, format: Format, read_plane: Any) -> jax.Array:
+def _codes(leaves: Leaves, format: Format, read_plane: Any, xp: Any = jnp) -> jax.Array:
     low, high = format.packing.low_bits, format.packing.high_bits
-    units = read_plane(jnp.asarray(leaves.codes), low)
+    units = read_plane(xp.asarray(leaves.codes), low)
     if high:
-        units |= read_plane(jnp.asarray(leaves.high_bits), high) << low
+        units |= read_plane(xp.asarray(leaves.high_bits), high) << low
     if low == 8:
         return units.view(format.packing.name)
     return units.astype(np.int8) - format.bias
@@ -99,24 +100,24 @@ def unpack(leaves: Leaves, format: Format) -> jax.Array:
     return _codes(leaves, format, _unpack_plane)
 
 
-def _values(codes: jax.Array, format: Format, dtype: Any) -> jax.Array:
+def _values(codes: jax.Array, format: Format, dtype: Any, xp: Any = jnp) -> jax.Array:
     if format.table is None:
         return codes.astype(dtype)
     # The table is four words. Selects and shifts fuse with their neighbours, as a gather would not.
     words, codes = np.array(format.table, np.int8).view("<i4"), codes.astype(np.int32)
-    low, high = (jnp.where(codes & 4 == 0, pair[0], pair[1]) for pair in words.reshape(2, 2))
-    word = jnp.where(codes & 8 == 0, low, high)
+    low, high = (xp.where(codes & 4 == 0, pair[0], pair[1]) for pair in words.reshape(2, 2))
+    word = xp.where(codes & 8 == 0, low, high)
     return (word << (24 - 8 * (codes & 3)) >> 24).astype(dtype)
 
 
-def _float_scales(scales: Any, format: Format, dtype: Any) -> jax.Array:
+def _float_scales(scales: Any, format: Format, dtype: Any, xp: Any = jnp) -> jax.Array:
     """With the format's unit in them."""
     if format.exponent_scales:
-        exponents = jnp.maximum(scales.astype(np.int32) + int(math.log2(format.unit)), 0)
+        exponents = xp.maximum(scales.astype(np.int32) + int(math.log2(format.unit)), 0)
         nan = np.float32(np.nan).view(np.int32)
-        bits = jnp.where(scales == NAN_EXPONENT, nan, exponents << 23)
+        bits = xp.where(scales == NAN_EXPONENT, nan, exponents << 23)
         return bits.view(np.float32).astype(dtype)
-    scales = jnp.asarray(scales).astype(dtype)
+    scales = xp.asarray(scales).astype(dtype)
     return scales if format.unit == 1 else scales * format.unit
 
 
@@ -126,11 +127,11 @@ def nan_where(is_nan: jax.Array, scales: jax.Array) -> jax.Array:
     return jnp.where(is_nan, np.asarray(nan, scales.dtype), scales)
 
 
-def _subfactors(leaves: Leaves, format: Format) -> tuple[Any, Any]:
+def _subfactors(leaves: Leaves, format: Format, xp: Any = jnp) -> tuple[Any, Any]:
     """The subscales and the suboffsets."""
     if format.subscales is None:
         return None, None
-    both = jnp.asarray(leaves.subscales)
+    both = xp.asarray(leaves.subscales)
     return (both[..., 0::2], both[..., 1::2]) if format.has_offsets else (both, None)
 
 
@@ -140,19 +141,22 @@ def _times(fine: jax.Array, coarse: jax.Array, operation: Any = operator.mul) ->
     return operation(runs, coarse[..., None]).reshape(fine.shape)
 
 
-def dequantize(leaves: Leaves, format: Format, dtype: Any) -> jax.Array:
-    """The weights, with the groups along the last axis. Padding may follow each row."""
+def dequantize(leaves: Leaves, format: Format, dtype: Any, xp: Any = jnp) -> jax.Array:
+    """The weights, with the groups along the last axis. Padding may follow each row.
+
+    With `xp=np` it runs on the host, and compiles nothing.
+    """
 
     def per_group(factors: jax.Array, subfactors: Any) -> jax.Array:
         if subfactors is None:
             return factors
         return _times(subfactors.view(format.subscales).astype(dtype), factors)
 
-    subscales, suboffsets = _subfactors(leaves, format)
-    scales = per_group(_float_scales(leaves.scales, format, dtype), subscales)
-    weights = _times(_values(unpack(leaves, format), format, dtype), scales)
+    subscales, suboffsets = _subfactors(leaves, format, xp)
+    scales = per_group(_float_scales(leaves.scales, format, dtype, xp), subscales)
+    weights = _times(_values(_codes(leaves, format, _unpack_plane, xp), format, dtype, xp), scales)
     if leaves.offsets is not None:
-        offsets = per_group(jnp.asarray(leaves.offsets).astype(dtype), suboffsets)
+        offsets = per_group(xp.asarray(leaves.offsets).astype(dtype), suboffsets)
         weights = _times(weights, offsets, operator.add)
     if leaves.permutation is None:
         return weights

@@ -240,6 +240,29 @@ void DecodePlanes(Operands& operands, Problem& p) {
   p.subscales = take("subscales", p.subscale_bytes(p.row_stride));
 }
 
+void DecodeIndex(Operands& operands, const ffi::Dictionary& attributes, Problem& p) {
+  const AnyBuffer index = operands.Take("index");
+  const bool has_places = operands.Has("places");
+  const bool fits =
+      has_places ? 1 <= Count(index) && Count(index) <= p.batch : Count(index) == p.batch;
+  Require(index.element_type() == DataType::S32 && fits, "index must be ", p.batch,
+          " elements of s32, or with places fewer");
+  Require(p.stack <= INT32_MAX, "an index can't pick among ", p.stack, " matrices");
+  p.index = index.typed_data<int32_t>();
+  if (!has_places) return;
+  const AnyBuffer places = operands.Take("places");
+  Require(places.element_type() == DataType::S32 && Count(places) == 2 * p.batch, "places must be ",
+          p.batch, " pairs of s32");
+  const auto entries = Attribute<int64_t>(attributes, "entries");
+  const auto step = Attribute<int64_t>(attributes, "entry_step");
+  Require(std::min(entries, step) >= 1 && std::max({entries, step, Count(index)}) <= INT32_MAX,
+          "an index can't pick among ", entries, " runs of ", step, " matrices");
+  p.places = places.typed_data<int32_t>();
+  p.index_count = static_cast<int32_t>(Count(index));
+  p.entries = static_cast<int32_t>(entries);
+  p.entry_step = static_cast<int32_t>(step);
+}
+
 void DecodeCutoffs(Operands& operands, const ffi::Dictionary& attributes, Problem& p) {
   const AnyBuffer rows = operands.Take("rows");
   Require(rows.element_type() == DataType::S32 && (Count(rows) == 1 || Count(rows) == p.batch),
@@ -330,10 +353,7 @@ Call Decode(ffi::RemainingArgs all, ffi::RemainingRets results, ffi::Dictionary 
     DecodePlanes(operands, p);
   }
   if (operands.Has("index")) {
-    const AnyBuffer index = operands.Take("index");
-    Require(index.element_type() == DataType::S32 && Count(index) == p.batch, "index must be ",
-            p.batch, " elements of s32");
-    p.index = index.typed_data<int32_t>();
+    DecodeIndex(operands, attributes, p);
   } else {
     Require(p.stack == p.batch, "a batch of ", p.batch, " needs as many matrices, not ", p.stack);
   }

@@ -13,8 +13,8 @@ namespace ffi = xla::ffi;
 
 // The attribute `operands` names the operands, which may come in any order, with spaces between.
 // They are `a` and `x`; those of `high_bits`, `scales`, `offsets` and `subscales` that the format
-// has; and `[index], [rows], [diagonal], [alpha, [beta, y]]`. The results are `out, [scratch]`.
-// A complex `a` is read as a real one of twice the width.
+// has; and `[index, [places]], [rows], [diagonal], [alpha, [beta, y]]`. The results are `out,
+// [scratch]`. A complex `a` is read as a real one of twice the width.
 //
 // Throws std::invalid_argument unless every read and write that the problem describes lies inside
 // its buffer, and no write can change what is still to be read.

@@ -46,6 +46,13 @@ struct Problem {
   int64_t matrix_stride;
   int64_t stack;         // The number of matrices.
   const int32_t* index;  // [batch], with any values; null means that batch b takes matrix b.
+  // Null, or [batch, 2], with any values. Then `index` has `index_count` elements, and picks among
+  // `entries` runs of `entry_step` matrices. A batch's pair says which element it takes, and which
+  // matrix of that run. Compilers know these, so an index needs no arithmetic before the call.
+  const int32_t* places;
+  int32_t index_count;
+  int32_t entries;
+  int32_t entry_step;
 
   // Null, or for each batch how many outputs count, with any values: the others are 0. With
   // `cuts_depth`, how many terms of the sum count. Nothing beyond may change the result, even if
@@ -103,8 +110,15 @@ struct Problem {
   // The matrix of batch b. A negative index wraps once; then it is clamped to the stack.
   JAX_GEMV_SHARED int64_t matrix(int64_t b) const {
     if (index == nullptr) return b;
-    const int64_t wrapped = index[b] < 0 ? index[b] + stack : index[b];
-    return wrapped < 0 ? 0 : wrapped < stack ? wrapped : stack - 1;
+    const auto last = static_cast<int32_t>(stack - 1);
+    if (places == nullptr) return Wrapped(index[b], last);
+    const uint32_t entry = Wrapped(index[Wrapped(places[2 * b], index_count - 1)], entries - 1);
+    return Wrapped(static_cast<int32_t>(entry * entry_step + places[2 * b + 1]), last);
+  }
+
+  JAX_GEMV_SHARED static int32_t Wrapped(int32_t given, int32_t last) {
+    const int32_t wrapped = given < 0 ? given + 1 + last : given;
+    return wrapped < 0 ? 0 : wrapped < last ? wrapped : last;
   }
 
   // The cutoff of batch b, clamped to the axis that it counts.

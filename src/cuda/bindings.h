@@ -12,8 +12,7 @@ namespace jax_gemv::cuda {
 
 namespace nb = nanobind;
 
-inline void BindKernels(nb::module_& module, void* handler) {
-  module.def("handler", [handler] { return nb::capsule(handler); });
+inline void BindKernels(nb::module_& module) {
   module.def("kernels", KernelNames);
   module.def("launch_counts", LaunchCounts);
 }

@@ -315,3 +315,15 @@ def test_a_program_that_cannot_be_compiled_here_still_has_its_plans(cpu):
         None,
     )
     assert "512x4096" in str(plans) and "can't be compiled here" in str(plans)
+
+
+def test_a_scan_over_stacked_weights_is_pointed_out_for_a_gpu():
+    def scanned(stack, x):
+        return jax.lax.scan(lambda x, a: (matvec(a, x), None), x, stack)[0]
+
+    def is_noted(fn, device):
+        args = jax.ShapeDtypeStruct((20, 2048, 2048), "bfloat16"), np.ones(2048, "float32")
+        return "graph anew" in explain(fn, *args, device=device)[0].reason
+
+    assert is_noted(scanned, "h100") and not is_noted(scanned, "cpu")
+    assert not is_noted(accelerate(scanned), "h100")

@@ -30,8 +30,8 @@ def test_check_runs_every_kernel_of_the_device(platform, capsys):
 @pytest.mark.parametrize("fault", [1 + 1e-3, np.nan])
 @pytest.mark.thorough
 def test_check_fails_on_a_mismatch(cpu, monkeypatch, capsys, fault):
-    call = ffi.call
-    monkeypatch.setattr(ffi, "call", lambda *args: call(*args).at[0, 70].multiply(fault))
+    launch = ffi.launch
+    monkeypatch.setattr(ffi, "launch", lambda *a, **k: launch(*a, **k).at[0, 0, 9].multiply(fault))
     assert main(["check", "--format", "bfloat16"]) == 1
     assert "MISMATCH" in capsys.readouterr().out
 

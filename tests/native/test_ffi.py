@@ -102,6 +102,8 @@ DENSE = [
     ({"names": "a x " * 7}, "too many operands"),
     ({"alpha": ones(1), "y": ones(256)}, "too many operands"),
     ({"index": ones(1, dtype=np.int32)}, "index must be 2 elements"),
+    ({"index": ones(1, dtype=np.int32), "places": ones(3, dtype=np.int32)}, "2 pairs of s32"),
+    ({"index": ones(3, dtype=np.int32), "places": ones(4, dtype=np.int32)}, "with places fewer"),
     ({"stack": 3, "index": ones(2, dtype=np.int32)}, "don't fit"),
     ({"alpha": ones(3)}, "alpha has 3 elements"),
     ({"alpha": ones(1, dtype=bf16)}, "alpha must have the sum's type"),

@@ -7,10 +7,13 @@ from pathlib import Path
 
 import in_place_programs
 import jax
+import jax.numpy as jnp
 import pytest
 import sharded_programs
 from processes import ROOT, python
 from programs import PROGRAMS, SIZE
+
+import jax_gemv
 
 pytestmark = pytest.mark.thorough
 
@@ -95,3 +98,25 @@ def test_planted_faults_are_found(compiled):
     for fault in ("transpose", "conversion", "slice"):
         assert compiled[f"planted {fault}"]["copies"], fault
     assert compiled["planted plain dot"]["calls"] == []
+
+
+def test_a_prompt_that_allows_rounding_has_only_16_bit_dots(compiled):
+    assert compiled["prompt"]["dots"] == ["f16"]
+
+
+def test_a_gpu_without_kernels_gets_303_mb_of_q4_k_in_pieces(compiled):
+    assert compiled["T4"]["dots"] == ["f32"] and compiled["T4"]["temporaries"] < 100e6
+
+
+def test_a_program_is_planned_for_the_gpu_that_it_is_compiled_for(compiled):
+    q = jax.eval_shape(lambda: jax_gemv.quantize(jnp.zeros((SIZE, 14336)), "q4_k"))
+    plans = (
+        jax_gemv.explain(jax_gemv.matvec, q, jnp.zeros((4, 14336)), device=g)
+        for g in ("l4", "h100")
+    )
+    l4, h100 = (plan._decision.candidate.launch.params for (plan,) in plans)
+    assert compiled["L4"]["launch"] == l4 != h100
+
+
+def test_an_index_costs_no_kernel(compiled):
+    assert set(compiled["indices"].values()) == {0}, compiled["indices"]

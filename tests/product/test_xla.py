@@ -18,7 +18,7 @@ import jax_gemv
 from jax_gemv import accelerate, dot_general, gemv, matvec, vecmat
 from jax_gemv._measure.timing import temporaries
 from jax_gemv._planning.kernels import base
-from jax_gemv._runtime import native
+from jax_gemv._runtime import gpus
 from jax_gemv._runtime.devices import Other
 
 SEEDS = range(*map(int, os.environ.get("RANDOM_LAYOUTS", "0:60").split(":")))
@@ -196,7 +196,7 @@ def test_a_picked_matrix_goes_in_pieces(cpu, format):
 
 
 def test_a_device_without_kernels_gets_pieces(cpu, monkeypatch):
-    monkeypatch.setattr(native, "device_of", lambda platform: Other("a T4", "it is too old"))
+    monkeypatch.setattr(gpus, "device_of", lambda *_: Other("a T4", "it is too old"))
     assert temporaries(lambda a, x: matvec(a, x), large("q4_k"), X) < LIMIT
 
 

@@ -15,7 +15,7 @@ from processes import ROOT
 
 from jax_gemv import QuantizedMatrix, Tuning, matvec, quantize, vecmat
 from jax_gemv._api.explain import decisions
-from jax_gemv._runtime import native
+from jax_gemv._runtime import gpus
 
 SAMPLES = ROOT / "tests/data/0.1.0"
 LEAVES = dict(np.load(SAMPLES / "leaves.npz"))
@@ -96,7 +96,7 @@ def test_tunings_apply(rng, tmp_path, backend, file):
     with backend.active(), warnings.catch_warnings():
         warnings.simplefilter("error")
         for entry in document["entries"]:
-            entry["device"] = native.default_device().name
+            entry["device"] = gpus.default_device().name
         (tmp_path / "tuning.json").write_text(json.dumps(document))
         tuning = Tuning.load(tmp_path / "tuning.json")
         for entry, (fn, a, x, exact) in zip(document["entries"], tuned_products(rng), strict=True):

@@ -1,20 +1,15 @@
 """Loading the extension modules, and what happens when one can't serve."""
 
-import dataclasses
 import shutil
 import sysconfig
-import types
-import warnings
 from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 from processes import python
 
 import jax_gemv
 from jax_gemv._runtime import native
-from jax_gemv._runtime.devices import GPUS
 
 
 def test_importing_starts_no_back_end_and_prints_nothing():
@@ -33,42 +28,6 @@ def test_an_unbuilt_checkout_says_how_to_build_it(tmp_path):
     assert "_cpu module is not built. In the checkout, run `pip install .`" in done.stderr
 
 
-def _raise(error):
-    raise error
-
-
-def _module(properties):
-    return types.SimpleNamespace(device_properties=lambda ordinal: properties())
-
-
-@pytest.mark.parametrize(
-    ("load", "cause"),
-    [
-        (lambda _: _raise(ImportError("is not built")), "is not built"),
-        (lambda _: _module(lambda: _raise(RuntimeError("the driver is old"))), "the driver is old"),
-        (
-            lambda _: _module(lambda: dataclasses.asdict(GPUS["l4"]) | {"capability": 75}),
-            "it is sm_75",
-        ),
-    ],
-    ids=["not built", "old driver", "old card"],
-)
-def test_a_gpu_that_cannot_be_served_warns_once_and_uses_xla(monkeypatch, request, load, cause):
-    card = types.SimpleNamespace(local_hardware_id=0, device_kind="Some GPU")
-    monkeypatch.setattr(native, "attached_gpus", lambda: [card])
-    monkeypatch.setattr(native, "load", load)
-    native.gpu.cache_clear()
-    request.addfinalizer(native.gpu.cache_clear)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for size in (2048, 4096):
-            args = jax.ShapeDtypeStruct((size, size), np.float32), np.ones(size, np.float32)
-            traced = jax.jit(lambda a, x: jax_gemv.matvec(a, x)).trace(*args)
-            assert "dot_general" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    (warning,) = caught
-    assert "Some GPU" in str(warning.message) and cause in str(warning.message)
-
-
 RUN = """
 import jax.numpy as jnp, jax_gemv
 args = jnp.ones((512, 1024), jnp.bfloat16), jnp.ones(1024)
@@ -84,7 +43,7 @@ def test_the_environment_picks_the_emulator_and_the_instruction_set():
     assert done.stdout == "vectorized 1024.0 portable\n"
 
 
-@pytest.mark.parametrize("name", ["JAX_GEMV_EMULATE", "JAX_GEMV_CPU_ISA"])
+@pytest.mark.parametrize("name", ["JAX_GEMV_EMULATE", "JAX_GEMV_CPU_ISA", "JAX_GEMV_VERIFY"])
 def test_a_bad_setting_is_named(name):
     assert (
         f"{name} is 'fast'. Use one of" in python("-c", RUN, check=False, **{name: "fast"}).stderr

@@ -11,7 +11,7 @@ import pytest
 from jax_gemv._api.explain import decisions
 from jax_gemv._planning import heuristic
 from jax_gemv._planning.tuning import pinned
-from jax_gemv._runtime import native, settings
+from jax_gemv._runtime import gpus, native, settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Backend:
         native.use_isa(self.isa or before)
         try:
             with jax.default_device(device), settings.emulated(self.emulated):
-                native.device_of("cpu")  # Gives the emulator its limits, for tests that don't plan.
+                gpus.device_of("cpu")  # Gives the emulator its limits, for tests that don't plan.
                 yield self
         finally:
             native.use_isa(before)
@@ -92,5 +92,5 @@ class Backend:
 
 CPU = Backend("cpu", "_cpu")
 EMULATOR = Backend("emulator", "_emulator", emulated="h100")
-GPU = [Backend("gpu", "_cuda")] if native.attached_gpus() else []
+GPU = [Backend("gpu", "_cuda")] if gpus.attached() else []
 ISAS = [Backend(f"cpu-{isa}", "_cpu", isa=isa) for isa in native.load("_cpu").isas()]

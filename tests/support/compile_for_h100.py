@@ -101,6 +101,52 @@ def many_vectors(sharding):
     return report(jax_gemv.matvec, args, math.inf)
 
 
+def described(name, major, minor, sms, shared):
+    text = re.sub(
+        r"major: 9 }\n  core_count: \d+",
+        f"major: {major} minor: {minor} }} core_count: {sms}",
+        DESCRIPTION,
+    )
+    text = text.replace("H100", name).replace(str(H100.shared_per_block), str(shared))
+    topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=text)
+    return jax.sharding.SingleDeviceSharding(topology.devices[0])
+
+
+def on_q4_k(shape, vectors, sharding, precision=None):
+    """The types that dots read, our calls' plans, and the temporaries."""
+    quantize = functools.partial(jax_gemv.quantize, format="q4_k")
+    args = jax.eval_shape(lambda: (quantize(jnp.zeros(shape)), jnp.zeros((vectors, shape[1]))))
+    args = jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=sharding), args)
+    product = functools.partial(jax_gemv.matvec, precision=precision)
+    compiled = jax.jit(product).lower(*args).compile()
+    text = compiled.as_text()
+    types = dict(re.findall(r"%([\w.-]+) = (\w+)\[", text))
+    dots = re.findall(r"(?: dot|custom-call)\(%([\w.-]+), %([\w.-]+)\)(?:, lhs|.*__cublas)", text)
+    return {
+        "dots": sorted({types[name] for pair in dots for name in pair}),
+        "launch": {
+            k: int(v) for k, v in re.findall(r"(vectors|across|ways|steps|splits) = (\d+)", text)
+        },
+        "temporaries": compiled.memory_analysis().temp_size_in_bytes,
+    }
+
+
+def kernels_beside_ours(fn, sharding):
+    """In a program on a stack of 3 x 2 matrices, two vectors and a scalar."""
+    shapes = ((3, 2, SIZE, SIZE), "bfloat16"), ((2, SIZE), "float32"), ((), "int32")
+    args = (jax.ShapeDtypeStruct(*each, sharding=sharding) for each in shapes)
+    entry = jax.jit(fn).lower(*args).compile().as_text().partition("ENTRY")[2]
+    return len(re.findall(r" (fusion|copy)\(", entry))
+
+
+INDICES = {
+    "a constant": lambda a, x, i: jax_gemv.matvec(a, x, index=2),
+    "constants": lambda a, x, i: jax_gemv.matvec(a, x[0], index=np.array([2, 0])),
+    "a tuple of constants": lambda a, x, i: jax_gemv.matvec(a, x, index=(1, np.array([1, 0]))),
+    "a traced one beside a batch": lambda a, x, i: jax_gemv.matvec(a, x, index=i, rows=i),
+}
+
+
 def buffers(fn, sharding):
     args = in_place_programs.arguments()
     shapes = [jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=sharding) for v in args]
@@ -156,6 +202,10 @@ def main():
         SIZE**2 // 4,
     )
     found |= {"many vectors": many_vectors(sharding), "mesh": on_a_mesh()}
+    found["prompt"] = on_q4_k((14336, SIZE), 512, sharding, "default")
+    found["T4"] = on_q4_k((131072, SIZE), 2, described("T4", 7, 5, 40, 65536))
+    found["L4"] = on_q4_k((SIZE, 14336), 4, described("L4", 8, 9, 58, 101376))
+    found["indices"] = {name: kernels_beside_ours(fn, sharding) for name, fn in INDICES.items()}
     print(json.dumps(found | in_place(sharding)))
 
 

@@ -310,3 +310,13 @@ def test_a_parameter_can_be_kept_out_of_jaxs_caches():
     parameter = weakref.ref(parameter)
     gc.collect()
     assert parameter() is None
+
+
+def test_a_lowering_knows_whether_its_program_has_several_devices():
+    def several(ctx, value):
+        return jax_internals.has_several_devices(ctx)
+
+    def mapped(probe):
+        return jax.shard_map(probe, mesh=mesh(AxisType.Auto), in_specs=P("d"), out_specs=P("d"))
+
+    assert not seen(several) and seen(several, mapped)

@@ -31,6 +31,8 @@ class Launch:
     seconds: float = math.nan
     """On a GPU, the cost model's estimate, which ranks it among all kernels' launches."""
     scratch_bytes: int = 0
+    tile: tuple[int, int] = (1, 1)
+    """On a GPU, how many outputs and vectors one block takes."""
 
 
 @dataclass(frozen=True)

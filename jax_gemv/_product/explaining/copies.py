@@ -150,6 +150,18 @@ class Program:
         outer = self._in_memory(value) - {value} if value.opcode == "parameter" else ()
         return set().union(*map(self._readers, outer))
 
+    def _is_sliced_by_a_loop(self, value: _Instruction) -> bool:
+        if value.opcode == "fusion":
+            return self._is_sliced_by_a_loop(self._results(value)[0])
+        if value.opcode in ("bitcast", "convert", "copy"):
+            return self._is_sliced_by_a_loop(value.operands[0])
+        return value.opcode == "dynamic-slice" and "while/body" in value.attributes
+
+    def slices_in_a_loop(self, plan: Plan) -> bool:
+        """Whether the kernel's matrix is cut from a stack at each step of a loop, as by `scan`."""
+        calls = (each for each in self._tagged[plan._tag] if each.opcode == "custom-call")
+        return plan.kernel != "xla" and any(self._is_sliced_by_a_loop(c.operands[0]) for c in calls)
+
     def with_copy(self, plan: Plan) -> Plan:
         """With the largest copy of any of its instructions, or None if those can't be found."""
         tagged = self._tagged[plan._tag] if plan._weights else []

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,15 @@ from jax_gemv._weights.formats import FLOATS, FORMATS, SCALE_BYTES
 MAX_STACK = np.iinfo(np.int32).max
 
 
+class Stack(NamedTuple):
+    matrices: int
+    """How many `a` holds, up to the last that may be read."""
+    entries: int
+    """How many choices an index has."""
+    step: int
+    """How many matrices apart those lie."""
+
+
 @dataclass(frozen=True)
 class Layout:
     """Which letters make up each of the problem's dimensions."""
@@ -36,6 +46,11 @@ class Layout:
     sizes: dict[str, int]
     steps: dict[str, int]
     """How many matrices apart the entries of each of `a`'s other axes lie."""
+
+    @property
+    def stack(self) -> Stack:
+        last = sum(step * (self.sizes[axis] - 1) for axis, step in self.steps.items())
+        return Stack(last + 1, self.sizes.get(STACK, 1), self.steps.get(STACK, 1))
 
 
 def _dtypes(operands: Operands, form: Form) -> tuple[str, str, str]:

@@ -31,6 +31,7 @@ from jax_gemv._product.sharding.explicit import (
     per_shard,
     shards,
 )
+from jax_gemv._product.verifying.proof import passes
 from jax_gemv._product.xla.fallback import NoKernel, on_xla, plan_without_kernel, weights_read
 from jax_gemv._product.xla.in_pieces import needs_pieces
 from jax_gemv._product.xla.safe_dot import shielded
@@ -58,6 +59,11 @@ def _on_kernels(operands: Operands, form: Form, device: Cpu | Gpu, is_automatic:
     layout = lay_out(real, real_form)
     problem, leaves = layout.problem, real.group(WEIGHTS)
     candidate, reason = select(problem, device, form.kernel)
+    if isinstance(device, Gpu) and candidate.kernel != "xla" and not is_automatic:
+        extras = ffi.extras(real, real_form, layout)
+        if not passes(problem, extras, candidate, device, forced=form.kernel is not None):
+            reason = f"{candidate} failed its check on this GPU"
+            candidate, _ = select(problem, device, "xla")
     if form.symmetry and isinstance(device, Gpu):
         reason += "; no GPU kernel uses assume_a, so both triangles are read"
     decision = Decision(problem, device, candidate, is_forced=form.kernel is not None)

@@ -3,14 +3,16 @@
 import math
 
 import jax
+import numpy as np
 
 from jax_gemv._planning.selection import refused
 from jax_gemv._product.explaining.plan import Plan, record, tagged
 from jax_gemv._product.explaining.untaken import listed
 from jax_gemv._product.form import STACK, Form, Operands, without
 from jax_gemv._product.reinterpreted import Reinterpreted
+from jax_gemv._product.xla.halves import TOP, half_type, to_half
 from jax_gemv._product.xla.in_pieces import in_pieces, needs_pieces
-from jax_gemv._product.xla.reference import reference
+from jax_gemv._product.xla.reference import finish, reference, unfinished, within_rows
 from jax_gemv._runtime.devices import Device, is_cpu
 from jax_gemv._util.jax_internals import SUMS_NESTED_BROADCASTS
 
@@ -49,9 +51,20 @@ def on_xla(
         return reference(operands, form, device, multiply_sum=multiply_sum, swapped=swapped)
 
     is_fused = multiply_sum and not is_cpu(device)  # A GPU then writes nothing out.
-    if is_split or is_fused or not needs_pieces(operands, form, device):
-        return run(operands, form)
-    return in_pieces(run, operands, form, device)
+
+    def whole(operands: Operands, form: Form) -> jax.Array:
+        if is_split or is_fused or not needs_pieces(operands, form, device):
+            return run(operands, form)
+        return in_pieces(run, operands, form, device)
+
+    if multiply_sum or half_type(operands, form, device) != np.float16:
+        return whole(operands, form)
+    bare, bare_form = unfinished(operands, form)
+    x = bare.x
+    if operands.rows is not None and form.cutoff not in form.out_axes:
+        x, _ = within_rows(x, form.axes.x, operands, form)
+    x, unscaled = to_half(x, form.axes.x, form)  # Once, for all the pieces.
+    return finish(unscaled(whole(bare._replace(x=x), bare_form), TOP), operands, form)
 
 
 def weights_read(operands: Operands, form: Form) -> int:

@@ -14,6 +14,7 @@ from jax import lax
 from jax_gemv._planning.kernels import base
 from jax_gemv._product.form import STACK, WEIGHTS, Form, Operands, product_dtype, without
 from jax_gemv._product.sharding.shards import Run, runs_of_codes
+from jax_gemv._product.xla.halves import half_type
 from jax_gemv._product.xla.reference import finish, unfinished
 from jax_gemv._runtime.devices import Cpu, Device, is_cpu
 from jax_gemv._util.jax_internals import UPDATES_16_BITS_IN_PLACE
@@ -31,6 +32,8 @@ def _dense_axes(form: Form) -> str:
 
 def _dot_dtype(operands: Operands, form: Form, device: Device | None) -> Any:
     """The type in which the dot reads the matrix. A CPU widens narrow floats, but for AMX."""
+    if (half := half_type(operands, form, device)) is not None:
+        return half
     dtype = operands.a.dtype
     has_amx = isinstance(device, Cpu) and device.xla_has_amx and dtype == jnp.bfloat16
     is_read = dtype == operands.x.dtype and (has_amx or not is_cpu(device))

@@ -22,6 +22,7 @@ from jax_gemv._product.form import (
     without,
 )
 from jax_gemv._product.precision import is_algorithm
+from jax_gemv._product.xla.halves import TOP, half_type, to_half
 from jax_gemv._product.xla.safe_dot import safe_dot
 from jax_gemv._runtime.devices import Cpu, Device
 from jax_gemv._weights import codes
@@ -155,7 +156,10 @@ def reference(
     swapped: bool = False,
     masks_matrix: bool = False,
 ) -> jax.Array:
-    """`masks_matrix` makes the gradient of what lies beyond `rows` 0, whatever `x` holds."""
+    """`masks_matrix` makes the gradient of what lies beyond `rows` 0, whatever `x` holds.
+
+    Where the dot is in f16, `x` must come from `to_half`, and the sums are `2 ** TOP` too small.
+    """
     (a, axes), x, dtype = _matrix(operands, form), operands.x, product_dtype(operands, form)
     cuts_depth = operands.rows is not None and form.cutoff not in form.out_axes
     if cuts_depth or (operands.rows is not None and masks_matrix):
@@ -166,9 +170,14 @@ def reference(
     is_last_step = not multiply_sum and operands.alpha is operands.y is None
     if isinstance(device, Cpu) and is_bfloat16 and is_last_step:
         dtype = form.out_dtype  # It is summed in f32 anyway, and sooner if XLA isn't asked to.
+    half = half_type(operands, form, device)
     if multiply_sum:
         total = _multiply_sum(a, axes, x, form, dtype)
+    elif half is not None and half == jnp.float16:
+        a, unscaled = to_half(a, axes, form)
+        total = unscaled(_dot(a, axes, x, form, dtype, swapped, device), -TOP)
     else:
+        a = a if half is None else a.astype(half)
         total = _dot(a, axes, x, form, dtype, swapped, device)
     if operands.rows is not None and not cuts_depth:
         total, _ = within_rows(total, form.out_axes, operands, form)

@@ -14,7 +14,22 @@ ffi::Error Execute(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remain
   return Handle(operands, results, attributes, [&](const Call& call) { Dispatch(call, stream); });
 }
 
-XLA_FFI_DEFINE_HANDLER(kHandler, Execute,
+// XLA calls this before any of a program's operations runs, so before any collective does.
+ffi::Error Initialize(ffi::RemainingArgs /*operands*/, ffi::RemainingRets /*results*/,
+                      ffi::Dictionary /*attributes*/) {
+  try {
+    LoadKernels();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jax_gemv: ") + error.what());
+  }
+}
+
+XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize,
+                       ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs(),
+                       {ffi::Traits::kCmdBufferCompatible});
+
+XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::PlatformStream<cudaStream_t>>()
                            .RemainingArgs()
@@ -25,7 +40,14 @@ XLA_FFI_DEFINE_HANDLER(kHandler, Execute,
 }  // namespace
 
 NB_MODULE(_cuda, module) {
-  BindKernels(module, reinterpret_cast<void*>(kHandler));
+  BindKernels(module);
+  module.def("handler", [] {
+    nb::dict stages;
+    stages["initialize"] = nb::capsule(reinterpret_cast<void*>(kInitialize));
+    stages["execute"] = nb::capsule(reinterpret_cast<void*>(kExecute));
+    return stages;
+  });
+  module.def("instance_count", InstanceCount);
   module.def("device_properties", [](int ordinal) {
     nb::dict properties;
     DescribeDevice(ordinal).ForEachField(

@@ -14,8 +14,12 @@
 
 namespace jax_gemv::cuda {
 
+template <auto kKernel>
+inline const bool kIsEnlisted = Enlist(reinterpret_cast<const void*>(kKernel));
+
 template <auto kKernel, typename... Arguments>
 void Launch(const Grid& grid, Stream stream, Arguments... arguments) {
+  Require(kIsEnlisted<kKernel>, "a kernel was launched before its module had loaded");
   void* pointers[] = {&arguments...};
   // The cast fails to compile unless the kernel takes exactly these arguments.
   Enqueue(reinterpret_cast<const void*>(static_cast<void (*)(Arguments...)>(kKernel)), grid, stream,

@@ -2,13 +2,14 @@
 
 #include <cuda_runtime_api.h>
 
+#include <map>
+#include <mutex>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace jax_gemv::cuda {
 namespace {
-
-constexpr size_t kSharedWithoutOptIn = 48 << 10;
 
 void Check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
@@ -36,19 +37,52 @@ void CheckDriver() {
   }
 }
 
+std::vector<const void*>& Instances() {
+  static std::vector<const void*> instances;
+  return instances;
+}
+
+// The most shared memory that a block can have on the GPU that XLA has made current. The first call
+// there loads every instance, and lets it ask for that much.
+int PreparedSharedLimit() {
+  struct Preparation {
+    std::once_flag once;
+    int limit = 0;
+  };
+  static std::mutex mutex;
+  static std::map<int, Preparation> by_ordinal;
+
+  int ordinal = 0;
+  Check(cudaGetDevice(&ordinal), "finding the current GPU");
+  std::unique_lock lock(mutex);
+  Preparation& own = by_ordinal[ordinal];
+  lock.unlock();  // One GPU's loading must not hold up another's launches.
+  std::call_once(own.once, [&] {
+    own.limit = Attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal);
+    for (const void* kernel : Instances()) {
+      cudaFuncAttributes attributes{};
+      Check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+      Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 own.limit - static_cast<int>(attributes.sharedSizeBytes)),
+            "raising a kernel's limit of shared memory");
+    }
+  });
+  return own.limit;
+}
+
 }  // namespace
 
+bool Enlist(const void* kernel) noexcept {
+  Instances().push_back(kernel);
+  return true;
+}
+
+size_t InstanceCount() { return Instances().size(); }
+
+void LoadKernels() { PreparedSharedLimit(); }
+
 void Enqueue(const void* kernel, const Grid& grid, Stream stream, void** arguments) {
-  if (grid.shared_bytes > kSharedWithoutOptIn) {
-    // The opt-in is per device, and XLA has made this call's device current. It always asks for
-    // the most, so that one thread can't lower the limit under another's launch.
-    int ordinal = 0;
-    Check(cudaGetDevice(&ordinal), "finding the current GPU");
-    const int most = Attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal);
-    RequireSharedMemory(grid, most);
-    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
-          "raising a kernel's limit of shared memory");
-  }
+  RequireSharedMemory(grid, PreparedSharedLimit());
   Check(cudaLaunchKernel(kernel, dim3(grid.blocks), dim3(grid.threads), arguments,
                          grid.shared_bytes, static_cast<cudaStream_t>(stream)),
         "launching a kernel");

@@ -120,6 +120,13 @@ class Example : public Contract {
     p_.stack = 2;
     for (int64_t b = 0; b < p_.batch; ++b) index_.push_back(static_cast<int32_t>(Between(-4, 4)));
     p_.index = index_.data();
+    if (Between(0, 1) == 0) return;
+    for (int64_t i = 0; i < 2 * p_.batch; ++i)
+      places_.push_back(static_cast<int32_t>(Between(-4, 4)));
+    p_.places = places_.data();
+    p_.index_count = static_cast<int32_t>(Between(1, p_.batch));
+    p_.entries = static_cast<int32_t>(Between(1, 3));
+    p_.entry_step = static_cast<int32_t>(Between(1, 3));
   }
 
   void MakeMatrix() {
@@ -329,6 +336,7 @@ class Example : public Contract {
   std::span<uint8_t> high_;
   std::span<uint8_t> subscales_;
   std::vector<int32_t> index_;
+  std::vector<int32_t> places_;
   std::vector<int32_t> cutoffs_;
 };
 

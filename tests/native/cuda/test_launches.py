@@ -10,7 +10,7 @@ from direct import INSTANCES, ORDERS, TYPES, Product, problem_of
 
 from jax_gemv._planning.kernels.cuda import column, mma, search, tiled_tf32, vectorized, warp
 from jax_gemv._planning.kernels.cuda.cost import resident_blocks
-from jax_gemv._runtime import native
+from jax_gemv._runtime import gpus, native
 from jax_gemv._weights.formats import WHOLE_CODES
 
 MODULES = {module.KERNEL.name: module for module in (warp, vectorized, column, mma, tiled_tf32)}
@@ -26,7 +26,7 @@ def cuts_nan_codes(problem):
 def verified(cuda, product, kernel, launch, scratch_bytes=0):
     """Checks a launch's result, and returns the emulator's record of it."""
     run = product.compiled(kernel, launch, scratch_bytes)
-    native.default_device()  # Gives the emulator its limits.
+    gpus.default_device()  # Gives the emulator its limits.
     if not cuda.emulated:
         with cuda.runs(kernel):
             product.check(run())
@@ -120,7 +120,7 @@ def run_all(cuda, kernel, families, rng, cutoff=""):
 @pytest.mark.thorough
 def test_every_instance_and_every_block_shape(cuda, kernel, rng):
     """Each instance takes a few of the block shapes, in turn."""
-    found, families, uses = every_family(kernel, native.default_device()), [], {}
+    found, families, uses = every_family(kernel, gpus.default_device()), [], {}
     for by_block in found.values():
         for block in sorted(by_block, key=lambda block: uses.get(block, 0))[:3]:
             uses[block] = uses.get(block, 0) + 1
@@ -132,7 +132,7 @@ def test_every_instance_and_every_block_shape(cuda, kernel, rng):
 @pytest.mark.parametrize("cutoff", ["outputs", "depth"])
 @pytest.mark.parametrize("kernel", MODULES)
 def test_every_instance_leaves_out_what_is_beyond_a_cutoff(cuda, kernel, cutoff, rng):
-    found = every_family(kernel, native.default_device())
+    found = every_family(kernel, gpus.default_device())
     families = [list(each.values())[rng.integers(len(each))] for each in found.values()]
     run_all(cuda, kernel, families, rng, cutoff)
 
@@ -186,7 +186,7 @@ def test_the_loads_follow_the_limit_and_the_splits_share_them(cuda, name, rng):
 @pytest.mark.parametrize("seed", [1, 2])
 @pytest.mark.parametrize("kernel", MODULES)
 def test_every_instance_with_every_block_shape(cuda, kernel, seed, cutoff):
-    found = every_family(kernel, native.default_device())
+    found = every_family(kernel, gpus.default_device())
     families = [family for by_block in found.values() for family in by_block.values()]
     run_all(cuda, kernel, families, np.random.default_rng(seed), cutoff)
 

@@ -2,6 +2,7 @@
 
 import subprocess
 
+import direct
 import pytest
 import sass_audit
 import toolchain
@@ -56,3 +57,10 @@ def test_a_capability_gets_the_code_of_its_major_version_or_the_ptx(
 def test_an_unknown_architecture_is_refused(tmp_path, architecture):
     status, message = select(tmp_path, f"90;{architecture}")
     assert status != 0 and f"'{architecture}' is unknown" in message
+
+
+@pytest.mark.thorough
+def test_the_initialize_stage_knows_every_instance():
+    module = pytest.importorskip("jax_gemv._cuda")
+    assert set(module.handler()) == {"initialize", "execute"}
+    assert module.instance_count() == sum(direct.INSTANCES.values())

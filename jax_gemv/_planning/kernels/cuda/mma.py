@@ -27,6 +27,9 @@ STAGED_SHARE = 0.6
 # Derived: for one vector on float weights, every kernel is near memory's speed, and the estimates
 # differ by less than they can be trusted. The kernels without staging and barriers then go first.
 ONE_VECTOR_MARGIN = 1.2
+# Derived: from so many vectors on, each pass over a layered format is taken to cost what all do,
+# which leaves them to XLA's dot. That reads the matrix once, and doesn't count on L2 to keep it.
+BATCH_VECTORS = 64
 # Derived from the machine code: instructions outside the loops; to finish an output, and for each
 # partial sum of it; to stage 8 values of a vector, and for each term of them; to load and decode
 # 16 × 32 weights; and to multiply those by the columns of one instruction.
@@ -148,6 +151,8 @@ def shape(
         f"tensor cores on {tiling.outputs} outputs of {vectors} vector{'s' if vectors > 1 else ''}"
     )
     margin = ONE_VECTOR_MARGIN if problem.vectors == 1 and not format.quantized else 1
+    if is_layered(format) and problem.vectors >= BATCH_VECTORS:
+        margin = ceil_div(problem.vectors, vectors)
     return Shape(params, tiling, work, note, chains=ways, per_addition=BLOCK, margin=margin)
 
 

@@ -75,7 +75,8 @@ def launch_of(shape: Shape, gpu: Gpu) -> Launch:
     seconds *= GEMM_MARGIN if tiling.problem.vectors > GEMM_VECTORS else shape.margin
     parts = f" in {tiling.parts} parts" if tiling.parts > 1 else ""
     note = f"{shape.note}{parts}, bound by {bound}"
-    return Launch({**shape.params, "splits": tiling.splits}, note, seconds, tiling.scratch_bytes)
+    params, tile = {**shape.params, "splits": tiling.splits}, (tiling.outputs, tiling.vectors)
+    return Launch(params, note, seconds, tiling.scratch_bytes, tile)
 
 
 def fitting(family: Family, gpu: Gpu) -> Iterator[Shape]:

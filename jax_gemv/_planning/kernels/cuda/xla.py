@@ -60,7 +60,9 @@ def _stream_seconds(size: float, gpu: Gpu) -> float:
 
 def _dot(problem: Problem, gpu: Gpu) -> Launch:
     # A split of the contraction and its reduction; before them, a copy in the product's type.
-    dtype = "float32" if problem.format.quantized else problem.x_dtype
+    dtype = problem.x_dtype
+    if problem.format.quantized:
+        dtype = "float16" if problem.accuracy == "one_pass" else "float32"
     copied = problem.in_place or problem.cutoff == "depth" or dtype != problem.format.name
     copy_bytes = problem.weights * FORMATS[dtype].bits // 8 if copied else 0
     pieces = ceil_div(copy_bytes, PIECE_BYTES)

@@ -14,7 +14,7 @@ from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 COMPLEX = {"complex64": "float32", "complex128": "float64"}
 """Each complex type, and the format that the kernels read it as."""
 TYPES = (*FORMATS, *COMPLEX)
-DRAWN = 1_000_003
+DRAWN = 100_003
 """How many values are drawn, and then repeated. It is prime, so that no two rows are alike."""
 LARGEST = 1 / 8
 """The size of a weight: small enough that no sum overflows an f16 result."""
@@ -22,30 +22,30 @@ LARGEST_SUBSCALE = 15
 """Every GGUF type can hold this, so that peers can be given the same weights."""
 
 
-def _repeated(values: np.ndarray, shape: tuple[int, ...]) -> jax.Array:
-    return jax.block_until_ready(jnp.asarray(np.resize(values, shape)))
-
-
-def random_floats(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def host_floats(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     values = rng.uniform(-LARGEST, LARGEST, min(math.prod(shape), DRAWN))
     if jnp.issubdtype(dtype, jnp.complexfloating):
         values = values + 1j * rng.permutation(values)
-    return _repeated(values.astype(jnp.dtype(dtype)), shape)
+    return np.resize(values.astype(jnp.dtype(dtype)), shape)
 
 
-def _random_leaves(
+def random_floats(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jax.block_until_ready(jnp.asarray(host_floats(rng, shape, dtype)))
+
+
+def host_leaves(
     rng: np.random.Generator, format: Format, shape: tuple[int, ...], span: int, scale_dtype: Any
 ) -> Leaves:
     assert format.code_range is not None
     *rows, length = shape
     count = BLOCK * min(math.prod(shape) // BLOCK, DRAWN // BLOCK | 1)
-    codes: Any = rng.integers(*format.code_range, count, endpoint=True)
+    codes: Any = rng.integers(*format.code_range, count, np.int16, endpoint=True)
     if format.name == "float8_e4m3fn":
         codes = codes.astype(jnp.float8_e4m3fn)
     low, high = pack(codes, format)
 
-    def leaf(values: Any, columns: int) -> jax.Array | None:
-        return None if values is None else _repeated(values, (*rows, columns))
+    def leaf(values: Any, columns: int) -> np.ndarray | None:
+        return None if values is None else np.resize(values, (*rows, columns))
 
     values = format.table or format.code_range
     reach = format.unit * max(map(abs, values)) * (LARGEST_SUBSCALE if format.subscales else 1)
@@ -94,5 +94,6 @@ def random_matrix(
         return random_floats(rng, shape, format)
     stored, span = stored_length(format, shape[-1], group_size)
     scale_dtype = scale_dtype or (np.float16 if kind.group_size else jnp.bfloat16)
-    leaves = _random_leaves(rng, kind, (*shape[:-1], stored), span, scale_dtype)
+    leaves = host_leaves(rng, kind, (*shape[:-1], stored), span, scale_dtype)
+    leaves = jax.block_until_ready(jax.tree.map(jnp.asarray, leaves))
     return QuantizedMatrix._from_leaves(leaves, kind, group_size, shape[-1])
