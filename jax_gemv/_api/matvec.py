@@ -54,7 +54,7 @@ def matvec(
         assume_a: "symmetric" or "hermitian" promises that `a` is, so that a kernel may read either
             triangle. Both must be valid.
         precision: None keeps f32 accuracy at any batch size. "default" and "high" allow one TF32
-            pass on a GPU, and "highest" allows no TF32.
+            pass on a GPU, and 16 bits of `x` on a quantized matrix. "highest" allows no TF32.
         preferred_element_type: The result's type, instead of the promoted one.
         out_sharding: The result's sharding over explicit mesh axes, as for `jnp.matmul`.
         kernel: Forces a kernel by name. One that can't serve raises an error that lists those

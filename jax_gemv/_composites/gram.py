@@ -125,7 +125,7 @@ def _on_kernel(a: Any, x: Any, diagonal: Any, form: Form, cpu: Cpu) -> jax.Array
     """`conj(a)` in place of `a` conjugates both `x` and the result."""
     vectors = conjugate_if(form.conjugated, x)
     operands, real, _ = as_real(Operands(a, vectors), form.replace(conjugated=False))
-    layout = lay_out(operands, real, unmerged="mk")
+    layout = lay_out(operands, real, cpu, unmerged="mk")
     problem = replace(layout.problem, structure="gram")
     if (why := GRAM.refusal(problem, cpu)) is not None:
         raise NoKernel(f"cpu_gram {why}")

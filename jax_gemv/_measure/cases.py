@@ -22,6 +22,8 @@ READ = "read"
 GROUP_SIZE = 32
 PEER_SLACK = 0.04
 """Derived: a peer that rounds `x` to 8 bits is off by about an eighth of this, and at most half."""
+ROUNDING_SLACK = PEER_SLACK / 128
+"""Derived: the same for 16 bits, below the largest of a longer run."""
 
 Product = Callable[[Any, jax.Array], jax.Array]
 
@@ -41,6 +43,8 @@ class Case:
     """An `assume_a`, or "gram" for `gram_matvec`."""
     counted: int | None = None
     """The argument `rows`."""
+    rounds: bool = False
+    """Whether it passes `precision="default"`."""
 
     def __str__(self) -> str:
         name = "vecmat" if self.transposed else "matvec"
@@ -48,7 +52,8 @@ class Case:
         vectors = f", {self.vectors} vectors" if self.vectors > 1 else ""
         types = f"{self.format} with {self.x_dtype}" if self.x_dtype else self.format
         counted = "" if self.counted is None else f", rows={self.counted}"
-        return f"{types} {name} {self.rows}x{self.columns}{vectors}{counted}"
+        rounds = ", 16 bits" if self.rounds else ""
+        return f"{types} {name} {self.rows}x{self.columns}{vectors}{counted}{rounds}"
 
     @property
     def stored(self) -> Format:
@@ -77,6 +82,7 @@ class Case:
         if self.structure == "gram":
             return gram_matvec(a, x, kernel=kernel)
         options: Any = {"rows": self.counted, "assume_a": self.structure, "kernel": kernel}
+        options["precision"] = "default" if self.rounds else None
         return vecmat(x, a, **options) if self.transposed else matvec(a, x, **options)
 
     def _dense(self, a: Any) -> jax.Array:
@@ -124,9 +130,8 @@ class Case:
         """Those that disagree with float64. Peers may round `x` for weights of up to 16 bits."""
         expected, slack = self.expected(a, x), PEER_SLACK if self.stored.bits <= 16 else 0
         results = ((name, each.result) for name, each in contenders.items())
-        return [
-            name for name, y in results if not expected.is_right(y, 0 if name in ours else slack)
-        ]
+        own = ROUNDING_SLACK if self.rounds else 0
+        return [n for n, y in results if not expected.is_right(y, own if n in ours else slack)]
 
     def check(self, contenders: dict[str, Contender], a: Any, x: jax.Array) -> None:
         if wrong := self.wrong(contenders, a, x):

@@ -6,7 +6,8 @@ from typing import Literal
 from jax_gemv._weights.formats import FORMATS, SCALE_BYTES, Format
 
 Accuracy = Literal["one_pass", "float32", "highest"]
-"""What TF32 may do to an f32 product: one pass, three that keep f32's accuracy, or none."""
+"""What TF32 may do to an f32 product: one pass, three that keep f32's accuracy, or none. The first
+also lets a quantized product round to 16 bits."""
 Structure = Literal["general", "symmetric", "hermitian", "gram"]
 
 
@@ -58,6 +59,12 @@ class Problem:
     def is_widened(self) -> bool:
         """Whether narrow floats are summed in f64, which takes instances of their own."""
         return self.sum_dtype == "float64" and self.format.name != "float64"
+
+    @property
+    def rounds_x(self) -> bool:
+        """Whether a CPU's integer methods may keep only 16 bits of `x`."""
+        has_integers = self.format.quantized and self.format.packing.name != "float8_e4m3fn"
+        return has_integers and self.accuracy == "one_pass" and not self.transposed
 
     @property
     def matrix_bytes(self) -> int:

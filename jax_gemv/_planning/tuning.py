@@ -52,16 +52,17 @@ class Tuning(Tabular):
     def load(cls, path: str | os.PathLike[str]) -> "Tuning":
         """Reads a saved tuning, and warns of entries that this machine will skip."""
         entries = tuning_file.read(path)
-        here = {d.name: d for d in (native.cpu(), gpus.default_device())}
+        devices = native.cpu(), gpus.default_device()
+        here = {name: d for d in devices if not isinstance(d, Other) for name in d.names}
         if foreign := sorted({entry.device for entry in entries} - here.keys()):
             warnings.warn(
                 f"{path}: skipping the entries for {', '.join(foreign)}, since this machine has "
-                f"{', '.join(here)}. Tune again here.",
+                f"{', '.join(dict.fromkeys(d.name for d in devices))}. Tune again here.",
                 stacklevel=2,
             )
         for entry in entries:
             device = here.get(entry.device)
-            if device is None or isinstance(device, Other):
+            if device is None:
                 continue
             best = entry.choices[0]
             if restore(best.kernel, best.params, entry.problem, device) is None:
@@ -128,7 +129,8 @@ def tuned(problem: Problem, device: Cpu | Gpu) -> Candidate | None:
     The kernel itself says what fits, so no file can name an unsafe launch.
     """
     for tuning in _in_force():
-        entries = tuning._by_key.get(key_of(device.name, problem), [])
+        keys = (key_of(name, problem) for name in dict.fromkeys(device.names))
+        entries = [entry for key in keys for entry in tuning._by_key.get(key, [])]
         for entry in sorted(entries, key=lambda entry: entry.likeness(problem), reverse=True):
             for choice in entry.choices_for(problem):
                 if candidate := restore(choice.kernel, choice.params, problem, device):

@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_gemv._product.form import KERNEL_TYPES, Form, Operands, letters, sum_dtype, without
-from jax_gemv._product.precision import canonical_precision, is_algorithm
+from jax_gemv._product.precision import Unasked, canonical_precision, is_algorithm
 from jax_gemv._product.xla.fallback import NoKernel
 
 MOST_VECTORS = 64
@@ -94,6 +93,7 @@ def form_of(
     summed = [i for i, axis in enumerate(axes[0]) if axis not in out_axes]
     depth = math.prod(_shape(eqn.invars[0])[i] for i in summed)
     matrix = _matrix_side(depth, free, narrow_side) if matrix_side is None else matrix_side
+    asked = eqn.params["precision"]
     return matrix, Form(
         axes=Operands(a=axes[matrix], x=axes[1 - matrix]),
         out_axes=out_axes,
@@ -101,5 +101,5 @@ def form_of(
         out_dtype=out.dtype,
         weak_type=out.weak_type,
         out_sharding=None if out.sharding.mesh.empty else out.sharding,
-        precision=canonical_precision(eqn.params["precision"] or lax.Precision.DEFAULT),
+        precision=Unasked.AS_IN_XLA if asked is None else canonical_precision(asked),
     )

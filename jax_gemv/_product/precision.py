@@ -1,5 +1,6 @@
 """What the `precision` argument means."""
 
+import enum
 from typing import Any
 
 import jax
@@ -7,7 +8,13 @@ from jax import lax
 
 from jax_gemv._planning.problem import Accuracy
 
-Precision = lax.Precision | lax.DotAlgorithm | lax.DotAlgorithmPreset | None
+
+class Unasked(enum.Enum):
+    AS_IN_XLA = enum.auto()
+    """That of a dot which names none: DEFAULT on a GPU, and all of f32's bits on a CPU."""
+
+
+Precision = lax.Precision | lax.DotAlgorithm | lax.DotAlgorithmPreset | Unasked | None
 
 _STRICTNESS = (lax.Precision.DEFAULT, lax.Precision.HIGH, lax.Precision.HIGHEST)
 
@@ -37,7 +44,7 @@ def is_algorithm(precision: Precision) -> bool:
     return isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
 
 
-def accuracy(precision: Precision) -> Accuracy:
-    if precision is None:
+def accuracy(precision: Precision, on_cpu: bool = False) -> Accuracy:
+    if precision is None or (precision is Unasked.AS_IN_XLA and on_cpu):
         return "float32"
     return "highest" if precision == lax.Precision.HIGHEST else "one_pass"

@@ -2,18 +2,37 @@
 
 from dataclasses import dataclass
 
+ISAS = {
+    "portable": "portable",
+    "neon": "portable",
+    "neon_i8mm": "portable",
+    "avx2": "avx2",
+    "avx_vnni": "avx2",
+    "avx512bw": "avx2",
+    "avx512": "avx512",
+}
+"""The instruction sets, the weaker first. Each goes with the one that a processor which has it got
+before it existed, since stored tunings are named after that."""
+
 
 @dataclass(frozen=True)
 class Cpu:
     isa: str
-    """The instruction set in use: portable, avx2 or avx512."""
+    """The instruction set in use, one of `ISAS`."""
     threads: int
     xla_has_amx: bool = False
     """Whether XLA multiplies bf16 matrices on matrix units, which no kernel of ours does."""
+    cores: int = 0
+    """How many the process may run on, if a quota or slower cores leave it fewer threads."""
 
     @property
     def name(self) -> str:
         return f"cpu ({self.isa}, {self.threads} threads)"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Under which tunings for this machine may be stored."""
+        return self.name, f"cpu ({ISAS[self.isa]}, {self.cores or self.threads} threads)"
 
 
 @dataclass(frozen=True)
@@ -35,6 +54,10 @@ class Gpu:
     """Cycles per second."""
     verifies: bool = False
     """Whether it is at hand, and each launch is to prove itself on it before its first use."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name,)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from types import ModuleType
 
 import jax
 
-from jax_gemv._runtime.devices import Cpu
+from jax_gemv._runtime import cores
+from jax_gemv._runtime.devices import ISAS, Cpu
 from jax_gemv._util.jax_internals import MULTIPLIES_BF16_IN_PLACE
 
 _PLATFORMS = {"_cpu": "cpu", "_cuda": "CUDA", "_emulator": "cpu"}
@@ -35,7 +36,7 @@ def load(name: str) -> ModuleType:
     return module
 
 
-_ISAS = ("portable", "avx2", "avx512")
+_ISAS = tuple(ISAS)
 
 
 def use_isa(cap: str | None) -> None:
@@ -60,8 +61,9 @@ def xla_has_amx() -> bool:
 
 
 def cpu() -> Cpu:
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return Cpu(load("_cpu").isa(), threads or 1, xla_has_amx())
+    module, allowed = load("_cpu"), cores.allowed()
+    threads = min(allowed, cores.quota() or allowed, module.performance_cores() or allowed)
+    return Cpu(module.isa(), threads, xla_has_amx(), allowed if threads < allowed else 0)
 
 
 def start() -> None:

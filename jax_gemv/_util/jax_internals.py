@@ -62,6 +62,13 @@ class Conjugate:
     operand: Any
 
 
+@dataclass(frozen=True)
+class Broadcast:
+    operand: Any
+    repeated: tuple[int, ...]
+    """The result's axes along which it repeats. The others lie as in the operand."""
+
+
 def _operation(value: Any, is_explicit: bool) -> Any:
     if not isinstance(value.owner, mlir.ir.Operation | mlir.ir.OpView):
         return None
@@ -79,7 +86,7 @@ def _operand(value: Any, is_explicit: bool, *names: str) -> Any:
     return value
 
 
-def producer(value: Any, is_explicit: bool) -> Transpose | FloatCast | Conjugate | None:
+def producer(value: Any, is_explicit: bool) -> Transpose | FloatCast | Conjugate | Broadcast | None:
     """The step that makes a value of a lowering, if it is one of these.
 
     Only a rule that is registered with `cacheable=False` sees its operands' producers.
@@ -95,15 +102,33 @@ def producer(value: Any, is_explicit: bool) -> Transpose | FloatCast | Conjugate
         return Conjugate(real) if real is not None and imag is not None and real == imag else None
     if op.name == "stablehlo.transpose":
         return Transpose(op.operands[0], tuple(op.attributes["permutation"]))
+    if op.name == "stablehlo.broadcast_in_dim":
+        places, shape = list(op.attributes["broadcast_dimensions"]), value.type.shape
+        sizes = dict(zip(places, op.operands[0].type.shape, strict=True))
+        repeated = tuple(i for i, size in enumerate(shape) if size != sizes.get(i, 1))
+        return Broadcast(op.operands[0], repeated) if places == sorted(places) else None
     if op.name == "stablehlo.convert":
         dtype = _FLOATS.get(str(op.operands[0].type.element_type))
         return None if dtype is None else FloatCast(op.operands[0], np.dtype(dtype))
     return None
 
 
+def _same_bytes(value: Any) -> Any:
+    """The operand of a step that moves no element, such as one that adds an axis; or None."""
+    step = producer(value, False)
+    if isinstance(step, Transpose):
+        moved = [
+            axis for axis, size in zip(step.permutation, value.type.shape, strict=True) if size != 1
+        ]
+        return step.operand if moved == sorted(moved) else None
+    if isinstance(step, Broadcast) and not step.repeated:
+        return step.operand
+    return _operand(value, False, "reshape")
+
+
 def before_reshapes(value: Any) -> tuple[Any, tuple[int, ...]]:
-    """The value of a lowering that this one is a reshape of, or else itself; and its shape."""
-    while (source := _operand(value, False, "reshape")) is not None:
+    """The first value of a lowering that has this one's elements in their order; and its shape."""
+    while (source := _same_bytes(value)) is not None:
         value = source
     return value, tuple(value.type.shape)
 

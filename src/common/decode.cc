@@ -351,6 +351,7 @@ Call Decode(ffi::RemainingArgs all, ffi::RemainingRets results, ffi::Dictionary 
   if (IsQuantized(p.packing)) {
     DecodeScales(a, operands, p);
     DecodePlanes(operands, p);
+    p.rounds_x = attributes.contains("rounds_x") && Attribute<bool>(attributes, "rounds_x");
   }
   if (operands.Has("index")) {
     DecodeIndex(operands, attributes, p);

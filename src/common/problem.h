@@ -82,6 +82,7 @@ struct Problem {
   const void* x;
   Type x_type;
   int64_t x_batch_stride;  // `vectors · depth`, or 0 when every batch shares the vectors.
+  bool rounds_x;           // Whether the CPU's integer methods may keep only 16 bits of x.
 
   // `alpha` and `beta` have `sum_type`. Each is read at `(b · vectors + v) · scalar_stride`. Where
   // alpha is 0 the sum counts as 0, whatever `a` and `x` hold; where beta is 0, `y` is not read.

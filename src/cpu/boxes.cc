@@ -59,6 +59,7 @@ class Grid {
   }
 
   int64_t size() const { return batch_ * vectors_.count * depth_.count * outputs_.count; }
+  DotMethod method() const { return method_; }
   int64_t slices() const { return depth_.count; }
   int64_t boxes_per_slice() const { return outputs_.count; }
   int64_t sums_per_box() const { return vectors_.step * SumStride(outputs_.step); }
@@ -115,7 +116,8 @@ void RequireLayout(const Call& call, bool transposed) {
           transposed ? "down the columns" : "along the rows");
 }
 
-Grid CheckedGrid(const Call& call, Capacity most) {
+// `usual` is the method of a kernel whose launch names none.
+Grid CheckedGrid(const Call& call, Capacity most, DotMethod usual = DotMethod::kFloat) {
   Require(call.problem.structure == Structure::kGeneral, call.kernel, " takes no structure");
   const size_t count = most.has_methods ? 5 : 4;
   Require(call.launch.size() == count, call.kernel, " takes ", count, " launch parameters, not ",
@@ -123,7 +125,7 @@ Grid CheckedGrid(const Call& call, Capacity most) {
   const int64_t vectors = call.launch["vectors"];
   const int64_t outputs = call.launch["outputs"];
   const int64_t depth = call.launch["depth"];
-  const int64_t method = most.has_methods ? call.launch["method"] : 0;
+  const int64_t method = most.has_methods ? call.launch["method"] : static_cast<int>(usual);
   Require(method >= 0 && method <= static_cast<int64_t>(DotMethod::kInteger),
           "method must be 0, 1 or 2, not ", method);
   Require(vectors >= 1 && vectors <= most.vectors, "a box has 1 to ", most.vectors,
@@ -137,7 +139,8 @@ Grid CheckedGrid(const Call& call, Capacity most) {
           kBlock, ", not ", columns);
   const auto how = static_cast<DotMethod>(method);
   const int64_t width = std::min(depth, call.problem.depth);
-  const bool is_reviewed = how == DotMethod::kInteger && vectors == 1 && width <= kPreparedColumns;
+  const bool is_reviewed = how == DotMethod::kInteger && !call.problem.rounds_x && vectors == 1 &&
+                           width <= kPreparedColumns;
   const int64_t rows = is_reviewed ? RoundUp(kReviewedWeights / width, kBlock) : outputs;
   return {call.problem, vectors, std::min(outputs, rows), depth, how};
 }
@@ -241,11 +244,17 @@ void RunBoxes(const Call& call, Grid grid, const Routines& routines, SumBox sum,
   grid.slices() == 1 ? run.Whole() : run.Sliced();
 }
 
+bool HasIntegers(const Call& call, const Routines& routines) {
+  return routines.integers.serves != nullptr && routines.integers.serves(call.problem);
+}
+
 }  // namespace
 
 void RunDot(const Call& call, const Routines& routines, const Pool& pool) {
   RequireLayout(call, false);
-  RunBoxes(call, CheckedGrid(call, {kMaxVectors, kMaxSums, true}), routines, routines.dot, pool);
+  const Grid grid = CheckedGrid(call, {kMaxVectors, kMaxSums, true});
+  const bool in_integers = grid.method() == DotMethod::kInteger && HasIntegers(call, routines);
+  RunBoxes(call, grid, routines, in_integers ? routines.integers.dot : routines.dot, pool);
 }
 
 void RunAxpy(const Call& call, const Routines& routines, const Pool& pool) {
@@ -254,8 +263,10 @@ void RunAxpy(const Call& call, const Routines& routines, const Pool& pool) {
 }
 
 void RunPanel(const Call& call, const Routines& routines, const Pool& pool) {
-  const Grid grid = CheckedGrid(call, {kMaxPanelVectors, kMaxPanelSums, false});
-  RunBoxes(call, grid, routines, routines.panel, pool);
+  const bool in_integers = call.problem.rounds_x && HasIntegers(call, routines);
+  const Grid grid = CheckedGrid(call, {kMaxPanelVectors, kMaxPanelSums, false},
+                                in_integers ? DotMethod::kInteger : DotMethod::kFloat);
+  RunBoxes(call, grid, routines, in_integers ? routines.integers.panel : routines.panel, pool);
 }
 
 }  // namespace jax_gemv::cpu

@@ -1,9 +1,9 @@
-// Prints this processor's best instruction set, for the build option JAX_GEMV_HOST_ISA.
+// Prints the last of its arguments that this processor can run, for the option JAX_GEMV_HOST_ISA.
 #include <cstdio>
 
 #include "processor.h"
 
-int main() {
-  using namespace jax_gemv::cpu;
-  std::fputs(HasAvx512() ? "avx512" : HasAvx2() ? "avx2" : "portable", stdout);
+int main(int argc, char** argv) {
+  while (argc > 1 && !jax_gemv::cpu::CanRun(argv[argc - 1])) --argc;
+  std::fputs(argv[argc - 1], stdout);
 }

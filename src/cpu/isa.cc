@@ -10,22 +10,42 @@ namespace jax_gemv::cpu {
 
 // clang-format off
 namespace portable { extern const Routines kRoutines; }
-namespace avx2 { extern const Routines kRoutines; }
-namespace avx512 { extern const Routines kRoutines; }
+namespace avx2 { extern const Routines kRoutines; extern const IntegerRoutines kIntegerRoutines; }
+namespace avx_vnni { extern const IntegerRoutines kIntegerRoutines; }
+namespace avx512bw { extern const Routines kRoutines; extern const IntegerRoutines kIntegerRoutines; }
+namespace avx512 { extern const IntegerRoutines kIntegerRoutines; }
+namespace neon { extern const Routines kRoutines; extern const IntegerRoutines kIntegerRoutines; }
+namespace neon_i8mm { extern const IntegerRoutines kIntegerRoutines; }
 // clang-format on
 
 namespace {
 
 std::vector<Isa> Detect() {
   std::vector<Isa> isas;
+  const auto add = [&](std::string_view name, Routines floats, IntegerRoutines integers) {
+    floats.integers = integers;
+    if (CanRun(name)) isas.push_back({name, floats});
+  };
 #ifdef JAX_GEMV_WITH_PORTABLE
-  isas.push_back({"portable", &portable::kRoutines});
+  add("portable", portable::kRoutines, {});
 #endif
 #ifdef JAX_GEMV_WITH_AVX2
-  if (HasAvx2()) isas.push_back({"avx2", &avx2::kRoutines});
+  add("avx2", avx2::kRoutines, avx2::kIntegerRoutines);
+#endif
+#ifdef JAX_GEMV_WITH_AVX_VNNI
+  add("avx_vnni", avx2::kRoutines, avx_vnni::kIntegerRoutines);
+#endif
+#ifdef JAX_GEMV_WITH_AVX512BW
+  add("avx512bw", avx512bw::kRoutines, avx512bw::kIntegerRoutines);
 #endif
 #ifdef JAX_GEMV_WITH_AVX512
-  if (HasAvx512()) isas.push_back({"avx512", &avx512::kRoutines});
+  add("avx512", avx512bw::kRoutines, avx512::kIntegerRoutines);
+#endif
+#ifdef JAX_GEMV_WITH_NEON
+  add("neon", neon::kRoutines, neon::kIntegerRoutines);
+#endif
+#ifdef JAX_GEMV_WITH_NEON_I8MM
+  add("neon_i8mm", neon::kRoutines, neon_i8mm::kIntegerRoutines);
 #endif
   return isas;
 }
@@ -45,7 +65,7 @@ const std::vector<Isa>& Isas() {
 // Measured. A Zen 5 needs its whole latency covered. On a Zen 3, which has no AVX-512, more than
 // the gap at each new page only gets in the way of the processor's own prefetcher.
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): it only asks the processor.
-const int64_t kPrefetchBytes = HasAvx512() ? 2048 : 384;
+const int64_t kPrefetchBytes = CanRun("avx512bw") ? 2048 : 384;
 
 const Isa& CurrentIsa() {
   const Isa* isa = Current().load();

@@ -18,7 +18,14 @@ using SumBox = void (*)(const Problem&, const Box&, Workspace&);
 // scratch memory.
 using SweepRows = void (*)(const Problem&, const Box&, void* scratch);
 
-// The entry points of one compilation of kernels/.
+// The entry points of one compilation of kernels/integers.cc. All are null where there is none.
+struct IntegerRoutines {
+  bool (*serves)(const Problem&);
+  SumBox dot;
+  SumBox panel;  // Only for a problem that rounds x.
+};
+
+// Those of one compilation of the other kernels.
 struct Routines {
   SumBox dot;
   SumBox axpy;
@@ -32,11 +39,12 @@ struct Routines {
   void (*finish)(const Problem&, const Box&, int64_t slices, int64_t slice_bytes);
   // The wrapping sum of `count` words, read as fast as memory allows.
   uint32_t (*read)(const uint32_t* words, int64_t count);
+  IntegerRoutines integers;
 };
 
 struct Isa {
   std::string_view name;
-  const Routines* routines;
+  Routines routines;
 };
 
 // Those that were built and that this processor can run, weakest first.

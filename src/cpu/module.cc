@@ -12,14 +12,17 @@ namespace {
 
 namespace nb = nanobind;
 
-Pool Borrow(ffi::ThreadPool& pool) {
-  return {pool.num_threads(), [&pool](void (*task)()) { pool.Schedule([task] { task(); }); }};
+Pool Borrow(ffi::ThreadPool& pool, uint64_t site = 0) {
+  return {pool.num_threads(), [&pool](void (*task)()) { pool.Schedule([task] { task(); }); }, site};
 }
 
 ffi::Error Product(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
-  return Handle(operands, results, attributes,
-                [&](const Call& call) { RunProduct(call, *CurrentIsa().routines, Borrow(pool)); });
+  return Handle(operands, results, attributes, [&](const Call& call) {
+    const Problem& p = call.problem;
+    const uint64_t site = (uint64_t(p.outputs) * 8191 + p.depth) * 8191 + p.vectors;
+    RunProduct(call, CurrentIsa().routines, Borrow(pool, site));
+  });
 }
 
 // For timing: its result is its first operand, in place, but only once the others are ready.
@@ -31,7 +34,7 @@ ffi::Error After(ffi::RemainingArgs /*operands*/, ffi::RemainingRets /*results*/
 ffi::Error Read(ffi::ThreadPool pool, ffi::Buffer<ffi::U32> words, ffi::AnyBuffer /*after*/,
                 ffi::ResultBufferR0<ffi::U32> sum) {
   *sum->typed_data() = StreamingRead({words.typed_data(), words.element_count()},
-                                     *CurrentIsa().routines, Borrow(pool));
+                                     CurrentIsa().routines, Borrow(pool));
   return ffi::Error::Success();
 }
 
@@ -84,6 +87,7 @@ NB_MODULE(_cpu, m) {
   m.def("isa", [] { return CurrentIsa().name; });
   m.def("set_isa", SetIsa);
   m.def("has_amx", HasAmxForBf16);
+  m.def("performance_cores", PerformanceCores);
 }
 
 }  // namespace jax_gemv::cpu

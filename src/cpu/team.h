@@ -2,7 +2,8 @@
 //
 // The caller works too, and never waits for a helper that has not started, so a busy pool costs
 // speed but can't deadlock. Waking a sleeping thread takes about as long as a decoder's whole
-// product, so a helper stays for a moment after each job in case another follows.
+// product, so helpers stay for a moment after a job in case another follows. They don't where none
+// followed lately, since XLA may then want their threads.
 #pragma once
 
 #include <atomic>
@@ -17,7 +18,8 @@ namespace jax_gemv::cpu {
 
 struct Pool {
   int64_t threads;
-  std::function<void(void (*)())> schedule;
+  std::function<void(void (*)())> schedule;  // From any thread.
+  uint64_t site = 0;  // Tells a program's products apart, as far as their sizes can.
 };
 
 // One thread's way to draw tasks. Each thread has a share of consecutive ones, so that what it

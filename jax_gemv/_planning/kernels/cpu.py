@@ -26,18 +26,20 @@ MAX_PARAMETER = 2**63 - 1
 FLOAT, LATE_SCALE, INTEGER = range(3)
 """The values of `cpu_dot`'s launch parameter `method`, as `DotMethod` in src/cpu/box.h."""
 _METHOD_NOTES = {FLOAT: "", LATE_SCALE: ", in sums of codes", INTEGER: ", in integers"}
+ROUNDED = ", with x rounded to 16 bits"
 METHOD_VECTORS = {LATE_SCALE: 1, INTEGER: 2}
 """Measured: these decode a weight again for each vector, so with more, floats are faster."""
-_NARROW = ("int4", "uint4", "uint2", "uint3", "uint5", "uint6", "table4")
-INTEGER_PACKINGS = {"portable": (), "avx2": _NARROW, "avx512": (*_NARROW, "int8", "uint8")}
-"""What each instruction set multiplies in integers, as `kHasIntegerMethod` in C++."""
+BYTE_DOTS = ("avx_vnni", "avx512", "neon", "neon_i8mm")
+"""The instruction sets that multiply 8-bit codes in integers at 24 bits too."""
 LATE_SCALE_PACKINGS = ("int8", "int4", "float8_e4m3fn")
-"""As `kHasLateScaleMethod`. It is compiled only where the integer method isn't."""
+"""As `kHasLateScaleMethod` in C++."""
 
 BOX_WORK = 600_000
 """Measured: a box with less `work`, some 25 µs, loses over 1% to starting its streams."""
 BOXES_PER_THREAD = 16
 """Derived: with this many, a thread that falls behind delays the end by a few percent."""
+SMALL_BOXES = 4
+"""Derived: among many threads one is likely to be late, so each gets so many boxes, even small."""
 THREAD_WORK = 50_000
 """Derived: the least `work` for a thread, some 2 µs, which is over twice the cost of waking it."""
 OUTPUTS_MULTIPLE = 12
@@ -75,12 +77,21 @@ def _depth(p: Problem, vectors: int) -> int:
     return _split(p.depth, power_of_two_within(slices))
 
 
+def has_integers(p: Problem, cpu: Cpu) -> bool:
+    """As `HasIntegerMethod` in C++."""
+    is_byte = p.format.packing.name in ("int8", "uint8") and (p.rounds_x or cpu.isa in BYTE_DOTS)
+    return cpu.isa != "portable" and (p.format.bits < 7 or is_byte)
+
+
+def rounds_x(p: Problem, cpu: Cpu) -> bool:
+    return p.rounds_x and has_integers(p, cpu)
+
+
 def methods_of(p: Problem, cpu: Cpu) -> tuple[int, ...]:
     """Those that `cpu_dot` has for this format: the best for one vector first, and floats last."""
-    packing = p.format.packing.name
-    if packing in INTEGER_PACKINGS[cpu.isa]:
+    if has_integers(p, cpu):
         return INTEGER, FLOAT
-    return (LATE_SCALE, FLOAT) if packing in LATE_SCALE_PACKINGS else (FLOAT,)
+    return (LATE_SCALE, FLOAT) if p.format.packing.name in LATE_SCALE_PACKINGS else (FLOAT,)
 
 
 def work(p: Problem) -> int:
@@ -97,7 +108,9 @@ def _params(p: Problem, threads: int, most_vectors: int, finer: int = 1) -> dict
     vectors = _split(p.vectors, ceil_div(p.vectors, most_vectors))
     depth = _depth(p, vectors)
     others = p.batch * ceil_div(p.vectors, vectors) * ceil_div(p.depth, depth)
-    per_thread = max(1, min(BOXES_PER_THREAD, work(p) // threads // BOX_WORK))
+    share = work(p) // threads
+    least = min(threads // 2, SMALL_BOXES, share // THREAD_WORK)
+    per_thread = max(1, least, min(BOXES_PER_THREAD, share // BOX_WORK))
     wanted = threads * (1 if p.transposed or threads == 1 else per_thread)
     multiple = BLOCK if p.transposed else OUTPUTS_MULTIPLE
     widest = MAX_SUMS // vectors // multiple * multiple
@@ -109,7 +122,7 @@ def _params(p: Problem, threads: int, most_vectors: int, finer: int = 1) -> dict
 def _launches(p: Problem, cpu: Cpu) -> Iterator[Launch]:
     """The usual launch of each method, the best first. Then others for `autotune` to try."""
     methods = (FLOAT,) if p.transposed else methods_of(p, cpu)
-    if p.vectors > METHOD_VECTORS.get(methods[0], 0):
+    if p.vectors > METHOD_VECTORS.get(methods[0], 0) and not rounds_x(p, cpu):
         methods = methods[::-1]
 
     def launch(params: dict[str, int], method: int, note: str) -> Launch:
@@ -120,7 +133,8 @@ def _launches(p: Problem, cpu: Cpu) -> Iterator[Launch]:
     passes = ceil_div(p.vectors, MAX_VECTORS)
     note = f"reads the matrix {'once' if passes == 1 else f'{passes} times'}"
     for method in methods:
-        yield launch(usual, method, note + _METHOD_NOTES[method])
+        is_rounded = method == INTEGER and p.rounds_x
+        yield launch(usual, method, note + (ROUNDED if is_rounded else _METHOD_NOTES[method]))
     others = {"one thread": _params(p, 1, MAX_VECTORS)}
     if work(p) > BOX_WORK:
         others = {
@@ -162,7 +176,8 @@ def _panel_params(p: Problem, threads: int) -> dict[str, int]:
 
 
 def _panel_launches(p: Problem, cpu: Cpu) -> Iterator[Launch]:
-    yield Launch(_panel_params(p, threads_for(p, cpu)), "decodes each panel of the matrix once")
+    note = "decodes each panel of the matrix once" + (ROUNDED if rounds_x(p, cpu) else "")
+    yield Launch(_panel_params(p, threads_for(p, cpu)), note)
 
 
 def _is_box(p: Problem, params: Mapping[str, int], most_vectors: int, most_sums: int) -> bool:
@@ -185,7 +200,8 @@ def launch_from(problem: Problem, cpu: Cpu, params: Mapping[str, int]) -> Launch
     """The launch of `cpu_dot` or `cpu_axpy` with any parameters that fit, or else None."""
     box = dict(params)
     method = FLOAT if problem.transposed else box.pop("method", None)
-    if type(method) is not int or method not in methods_of(problem, cpu):
+    is_late = method == LATE_SCALE and problem.format.packing.name in LATE_SCALE_PACKINGS
+    if type(method) is not int or not (is_late or method in methods_of(problem, cpu)):
         return None
     if not _is_box(problem, box, MAX_VECTORS, MAX_SUMS):
         return None

@@ -6,7 +6,7 @@ measured thresholds lie where two contenders are about equally fast, so a near m
 
 from collections.abc import Iterator
 
-from jax_gemv._planning.kernels.cpu import MAX_VECTORS
+from jax_gemv._planning.kernels.cpu import MAX_VECTORS, rounds_x
 from jax_gemv._planning.kernels.cpu_sweeps import GRAM, SYMMETRIC, TWO_PRODUCTS
 from jax_gemv._planning.problem import Problem
 from jax_gemv._runtime.devices import Cpu
@@ -87,7 +87,9 @@ def _why_not_swept(p: Problem) -> str | None:
     return None
 
 
-def _most_vectors_in_registers(p: Problem) -> int:
+def _most_vectors_in_registers(p: Problem, cpu: Cpu) -> int:
+    if rounds_x(p, cpu):
+        return TILE_VECTORS
     if p.transposed:
         return TILE_VECTORS if p.format.quantized else AXPY_VECTORS
     if p.depth < SHORT_ROW:
@@ -106,7 +108,7 @@ def preferences(p: Problem, cpu: Cpu) -> Iterator[tuple[str, str]]:
         yield "xla", why
     if p.structure != "general" and not _why_not_swept(p):
         yield SYMMETRIC.name, "memory bounds this product"
-    most = _most_vectors_in_registers(p)
+    most = _most_vectors_in_registers(p, cpu)
     has_few_rows = not (p.transposed or p.format.quantized) and p.outputs < PANEL_OUTPUTS <= p.depth
     if p.vectors > most and has_few_rows:
         yield "cpu_dot", "there are too few rows for a panel"

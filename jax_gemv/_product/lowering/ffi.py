@@ -105,6 +105,8 @@ def launch(
         results.append(jax.ShapeDtypeStruct((candidate.launch.scratch_bytes,), np.uint8))
     if "places" in named:
         more |= {"entries": np.int64(stack.entries), "entry_step": np.int64(stack.step)}
+    if problem.rounds_x:
+        more["rounds_x"] = True
     if problem.cutoff:
         more["cuts_depth"] = problem.cutoff == "depth"
     # For an absent GPU, `explain` compiles the program on the CPU, which must know the call's name.

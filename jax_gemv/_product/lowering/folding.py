@@ -6,9 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_gemv._product.form import KERNEL_TYPES, Form, sum_dtype
+from jax_gemv._product.form import KERNEL_TYPES, Form, sum_dtype, without
 from jax_gemv._product.sharding.explicit import explicit_axes
-from jax_gemv._util.jax_internals import Conjugate, Transpose, before_reshapes, producer
+from jax_gemv._util.jax_internals import (
+    Broadcast,
+    Conjugate,
+    FloatCast,
+    Transpose,
+    before_reshapes,
+    producer,
+)
 
 
 def cast_can_be_skipped(before: np.dtype, after: np.dtype, x: np.dtype) -> bool:
@@ -32,7 +39,7 @@ def fold(a: Any, aval: Any, x: np.dtype, form: Form) -> tuple[Any, Any, Form]:
             aval = aval.update(shape=shape, sharding=aval.sharding.update(spec=spec))
         elif isinstance(step, Conjugate):
             form = form.replace(conjugated=not form.conjugated)
-        elif cast_can_be_skipped(step.dtype, aval.dtype, x):
+        elif isinstance(step, FloatCast) and cast_can_be_skipped(step.dtype, aval.dtype, x):
             aval = aval.update(dtype=step.dtype)
         else:
             break
@@ -40,11 +47,29 @@ def fold(a: Any, aval: Any, x: np.dtype, form: Form) -> tuple[Any, Any, Form]:
     return a, aval, form
 
 
-def unreshaped(a: Any, aval: Any) -> tuple[Any, Any]:
-    """The array that a lowering's matrix is a reshape of, and its type.
+def unreshaped(a: Any, aval: Any, form: Form) -> tuple[Any, Any, tuple[int, ...], Form]:
+    """The array that a lowering's matrix is a reshape or a broadcast of, and its type.
 
-    A reshape is free, unless the array is updated in place, as a cache is. XLA then fuses the two
-    steps, and copies the whole array for that.
+    It also returns the shape in which to read that array, and the same product on it. A reshape is
+    free, unless the array is updated in place, as a cache is. XLA then fuses the two steps, and
+    copies the whole array for that.
     """
-    a, shape = before_reshapes(a)
-    return a, aval.update(shape=shape, sharding=aval.sharding.update(spec=jax.P()))
+    shape, (a, stored) = aval.shape, before_reshapes(a)
+    step = producer(a, False)
+    if isinstance(step, Broadcast) and [n for n in stored if n != 1] == [
+        n for n in shape if n != 1
+    ]:
+        letters = iter(axis for axis, size in zip(form.axes.a, shape, strict=True) if size != 1)
+        named = {i: next(letters) for i, size in enumerate(stored) if size != 1}
+        repeated = "".join(named[i] for i in step.repeated)
+        if _are_batch_axes(repeated, form):
+            sizes = dict(zip(form.axes.a, shape, strict=True))
+            form = form.with_axes(a=without(form.axes.a, repeated))
+            shape, (a, stored) = tuple(map(sizes.get, form.axes.a)), before_reshapes(step.operand)
+    return a, aval.update(shape=stored, sharding=aval.sharding.update(spec=jax.P())), shape, form
+
+
+def _are_batch_axes(axes: str, form: Form) -> bool:
+    """Whether the vectors and the result have them too, so that the matrix can do without."""
+    special = form.cutoff + (form.symmetry.axes if form.symmetry else "") + (form.axes.index or "")
+    return all(axis in form.axes.x and axis in without(form.out_axes, special) for axis in axes)

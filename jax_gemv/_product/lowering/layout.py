@@ -20,6 +20,7 @@ from jax_gemv._product.form import (
 )
 from jax_gemv._product.precision import accuracy, is_algorithm
 from jax_gemv._product.xla.fallback import NoKernel
+from jax_gemv._runtime.devices import Cpu, Device
 from jax_gemv._weights.formats import FLOATS, FORMATS, SCALE_BYTES
 
 MAX_STACK = np.iinfo(np.int32).max
@@ -92,7 +93,7 @@ def _unmerged(group: str, letters: str) -> str:
     return only(group, letters + PART) if only(group, letters) else group
 
 
-def lay_out(operands: Operands, form: Form, unmerged: str = "") -> Layout:
+def lay_out(operands: Operands, form: Form, device: Device, unmerged: str = "") -> Layout:
     """Raises `NoKernel` if the kernels can't read these operands as they lie in memory.
 
     Take `ehdk,bk->behd`, with `a` of shape (2, 3, 5, 7). The letters that `x` lacks, `ehd`, are
@@ -155,7 +156,7 @@ def lay_out(operands: Operands, form: Form, unmerged: str = "") -> Layout:
         batch=size(batch),
         group_size=shape[-1] // operands.scales.shape[-1] if form.format else 0,
         scale_dtype=operands.scales.dtype.name if form.format else "",
-        accuracy=accuracy(form.precision),
+        accuracy=accuracy(form.precision, isinstance(device, Cpu)),
         in_place=STACK in axes or (not form.format and whole != axes) or PAIR in form.axes.x,
         cutoff="" if not form.cutoff else "outputs" if form.cutoff in outputs else "depth",
         structure=form.symmetry.kind if form.symmetry else "general",

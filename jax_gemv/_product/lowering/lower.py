@@ -56,7 +56,7 @@ def _on_kernels(operands: Operands, form: Form, device: Cpu | Gpu, is_automatic:
         run = functools.partial(_on_kernels, device=device, is_automatic=is_automatic)
         return in_stored_order(run, operands, form)
     real, real_form, join = as_real(operands, along_rows(form, device))
-    layout = lay_out(real, real_form)
+    layout = lay_out(real, real_form, device)
     problem, leaves = layout.problem, real.group(WEIGHTS)
     candidate, reason = select(problem, device, form.kernel)
     if isinstance(device, Gpu) and candidate.kernel != "xla" and not is_automatic:
@@ -173,7 +173,7 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, form: Form) -> Any:
         values, avals = (a, *values[1:]), (aval, *avals[1:])
     shape = avals[0].shape
     if form.format is None and _has_one_device(ctx):
-        a, aval = unreshaped(values[0], avals[0])
+        a, aval, shape, form = unreshaped(values[0], avals[0], form)
         values, avals = (a, *values[1:]), (aval, *avals[1:])
     lowering = _lower_once if settings.explanation.value is None else _lower_folded
     with with_its_types(form, avals), with_sources(ctx):

@@ -26,6 +26,8 @@ MOST_ELEMENTS = 1 << 20
 """Likewise, those of its vectors."""
 TF32_ERROR = 2**-9
 """Derived: a product of two operands that were cut to 11 bits is off by at most this share."""
+ROUNDING_ERROR = 1 / 64000
+"""The most that 16 bits take from an element of `x`, as a share of its run's largest."""
 
 
 def _shortened(length: int, most: int, period: int) -> int:
@@ -91,31 +93,32 @@ class Sample:
             dense = codes.dequantize(leaves, p.format, np.float64, np)
         return wide(dense[:, : p.columns])
 
-    def _sums(self, b: int) -> np.ndarray:
-        """One batch's exact sums, their bound, and their terms' sizes, on a first axis of 3."""
+    def _sums(self, b: int, device: Cpu | Gpu) -> np.ndarray:
+        """One batch's exact sums and their bound, on a first axis of 2."""
         p, named = self.problem, self.operands
         x = wide(named["x"][b % len(named["x"])])
         counted = named["rows"][b] if p.cutoff else None
         if p.cutoff == "depth":
             x[:, counted:] = 0
-        found, step = np.zeros((3, p.vectors, p.outputs)), ceil_div(PIECE_WEIGHTS, p.row_stride)
+        found, step = np.zeros((2, p.vectors, p.outputs)), ceil_div(PIECE_WEIGHTS, p.row_stride)
         how = p.sum_dtype, p.format if p.format.quantized else None, p.transposed
         for rows in (slice(start, start + step) for start in range(0, p.rows, step)):
             weights = self._weights(self._matrices[b], rows)
             weights, part = (weights.T, x[:, rows]) if p.transposed else (weights, x)
             into = found if p.transposed else found[..., rows]
-            into[:2] += exact_and_bound(weights, part, *how)
+            into += exact_and_bound(weights, part, *how)
             if p.accuracy == "one_pass" and p.format.name == "float32":
-                into[2] += np.sqrt(part**2 @ weights.T**2)
+                into[1] += 8 * TF32_ERROR * np.sqrt(part**2 @ weights.T**2)
+            elif p.rounds_x and isinstance(device, Cpu):
+                into[1] += ROUNDING_ERROR * abs(part).max(-1, keepdims=True) * abs(weights).sum(-1)
         if p.cutoff == "outputs":
             found[..., counted:] = 0
         return found
 
-    def expected(self) -> tuple[np.ndarray, np.ndarray]:
+    def expected(self, device: Cpu | Gpu) -> tuple[np.ndarray, np.ndarray]:
         """The exact result, and how far off a kernel's may be."""
         p, named = self.problem, self.operands
-        exact, bound, spread = np.stack([self._sums(b) for b in range(p.batch)], 1)
-        bound += 8 * TF32_ERROR * spread
+        exact, bound = np.stack([self._sums(b, device) for b in range(p.batch)], 1)
         if "alpha" in named:
             exact, bound = (each * wide(named["alpha"])[..., None] for each in (exact, bound))
         addend = wide(named["beta"])[..., None] * wide(named["y"]) if "y" in named else 0
@@ -139,7 +142,7 @@ def error_shares(tries: Tries, device: Cpu | Gpu) -> list[list[float]]:
         return [[call(named) for call in own] for own, named in zip(calls, operands, strict=True)]
 
     results = jax.jit(program)([sample.operands for sample, _ in tries])
-    expected = (sample.expected() for sample, _ in tries)
+    expected = (sample.expected(device) for sample, _ in tries)
     return [
         [error_share(np.asarray(result), *right) for result in each]
         for each, right in zip(results, expected, strict=True)

@@ -21,7 +21,7 @@ from jax_gemv._product.form import (
     product_dtype,
     without,
 )
-from jax_gemv._product.precision import is_algorithm
+from jax_gemv._product.precision import Unasked, is_algorithm
 from jax_gemv._product.xla.halves import TOP, half_type, to_half
 from jax_gemv._product.xla.safe_dot import safe_dot
 from jax_gemv._runtime.devices import Cpu, Device
@@ -106,11 +106,12 @@ def _dot(
     vectors = [size for axis, size in zip(form.axes.x, x.shape, strict=True) if axis not in axes]
     is_own_loop = isinstance(device, Cpu) and math.prod(vectors) == 1
     usual = lax.Precision.DEFAULT if is_own_loop else lax.Precision.HIGHEST
+    given: Any = form.precision
     out = safe_dot(
         lhs,
         rhs,
         numbers,
-        precision=usual if form.precision is None else form.precision,
+        precision={None: usual, Unasked.AS_IN_XLA: lax.Precision.DEFAULT}.get(given, given),
         preferred_element_type=form.out_dtype if is_algorithm(form.precision) else dtype,
         out_sharding=sharding,
         device=device,

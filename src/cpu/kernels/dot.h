@@ -7,9 +7,7 @@
 #pragma once
 
 #include "cpu/kernels/float_methods.h"
-#include "cpu/kernels/integer_method.h"
 #include "cpu/kernels/review.h"
-#include "cpu/kernels/superblock_method.h"
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
@@ -118,7 +116,7 @@ class Segment {
     do {
       for (int64_t v = 0; v < vectors_; v += kVectors) {
         JAX_GEMV_UNROLL
-        for (int i = 0; i < kVectors; ++i) first.x[i] = X(v + i);
+        for (int i = 0; i < kVectors; ++i) first.x[i] = X(std::min(v + i, vectors_ - 1));
         AddTile(first, step, vectors_ - v, sums_ + v * sum_stride_ + row);
       }
       step += Method::kStepsPerRun;
@@ -209,27 +207,10 @@ void SumRows(const Problem& p, const Box& box, Workspace& workspace) {
   }
 }
 
-template <Packing F>
-void SumRowsInIntegers(const Problem& p, const Box& box, Workspace& workspace) {
-  if constexpr (kHasSuperblockMethod<F>) {
-    if (SuperblockMethod<F>::Serves(p, box.depth)) {
-      return SumRows<SuperblockMethod<F>>(p, box, workspace);
-    }
-  }
-  if (ValuesOf<F>(p.format) == kNarrowValues<F>) {
-    SumRows<IntegerMethod<F, kNarrowValues<F>>>(p, box, workspace);
-  } else {
-    SumRows<IntegerMethod<F, kWideValues<F>>>(p, box, workspace);
-  }
-}
-
-// A plan may have been made for another instruction set. Floats stand in for a method that this one
-// lacks.
+// Floats stand in for a method that this instruction set lacks, since a plan may be for another.
 template <Packing F>
 void Dot(const Problem& p, const Box& box, Workspace& workspace) {
-  if constexpr (kHasIntegerMethod<F>) {
-    if (box.method == DotMethod::kInteger) return SumRowsInIntegers<F>(p, box, workspace);
-  } else if constexpr (kHasLateScaleMethod<F>) {
+  if constexpr (kHasLateScaleMethod<F>) {
     if (box.method == DotMethod::kLateScale) {
       SumRows<LateScaleMethod<F>>(p, box, workspace);
       return Scale(static_cast<float*>(box.sums), box.vectors.size * SumStride(box.outputs.size),

@@ -8,6 +8,9 @@
 // That matters where the large elements meet small weights, and so does adding the offsets apart.
 // `Prepare` says by how much, and review.h computes the outputs that are too small for it again.
 // NaN and infinity, which integers can't carry, make the sum NaN and take the same way.
+//
+// Where the problem allows it, x keeps only 16 bits below the largest of each run. That takes two
+// bytes instead of three, and no output is in doubt unless it isn't finite.
 #pragma once
 
 #include "cpu/kernels/byte_dots.h"
@@ -17,30 +20,26 @@
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
-template <Packing F>
-inline constexpr bool kHasIntegerMethod =
-    kRegisterBytes > 16 &&
-    (Bits(F) < 8 || (kRegisterBytes == 64 && Bits(F) == 8 && F != Packing::kFp8));
+// Without dots of bytes, 24 bits are slower than floats for codes of 8 bits.
+constexpr bool HasIntegerMethod(Packing packing, int bits) {
+  return Bits(packing) < 8 ||
+         (Bits(packing) == 8 && packing != Packing::kFp8 && (kHasByteDots || bits == 16));
+}
 
-template <Packing F, Values kValues>
-struct IntegerMethod;
-
-#ifndef JAX_GEMV_PORTABLE
-
-template <Packing F, Values kValues>
+template <Packing F, Values kValues, int kBits, int V = 1>
 struct IntegerMethod {
   using T = float;
   using Codes = RunCodes<F, kValues>;
-  using Dots = RunDots<kValues, Codes::kCount>;
+  using Dots = RunDots<kValues, Codes::kCount, kBits>;
   static constexpr Packing kPacking = F;
-  static constexpr int kVectors = 1;
-  static constexpr int kRows = 4;
+  static constexpr int kVectors = V;
+  static constexpr int kRows = V * 8 > kRegisters ? 2 : 4;  // Half the registers hold sums.
   static constexpr int kPerByte = Codes::kCount / 2;  // The elements that a byte's place holds.
   static constexpr int kPerLane = 8 * kPerByte;
   static constexpr int64_t kStep = kPerLane * kLanes<float>;
   static constexpr int64_t kStepsPerRun = 128;
   static constexpr int64_t kSubscaleBytes = 0;
-  static constexpr bool kHasDoubt = true;
+  static constexpr bool kHasDoubt = kBits == 24;
   // Derived: the codes' sum and x's are rounded as they become floats, and so is the row's sum
   // between the two. Together they have a standard deviation of about 0.75.
   static constexpr Roundings kRoundings{.most = 3, .likely = 4};
@@ -66,9 +65,9 @@ struct IntegerMethod {
         runs[run] = group[run * kPerLane / kBlock] - group[0];
         if (p.format.subgroup == kBlock / 2) runs[run] += static_cast<int32_t>(run % 2);
       }
-      step.groups = Shuffle<RunOf>(Load<Ints>(runs), Load<Ints>(runs));
+      step.groups = PickOrder(Shuffle<RunOf>(Load<Ints>(runs), Load<Ints>(runs)));
     }
-    return doubts.Total(kRoundings);
+    return kHasDoubt ? doubts.Total(kRoundings) : Doubt{};
   }
 
   // All of a step but its groups.
@@ -78,7 +77,7 @@ struct IntegerMethod {
     if (x.size < kStep) std::memset(values, 0, sizeof values);
     Widen(p.x, p.x_type, x, values);
     Split(values, step, doubts);
-    if (p.format.has_offsets) doubts.AddSums(step.sum);
+    if (kHasDoubt && p.format.has_offsets) doubts.AddSums(step.sum);
     step.dots.CancelBias(Codes::Bias(p.format));
   }
 
@@ -113,9 +112,17 @@ struct IntegerMethod {
     const Ints exponent = Ints((Words(largest) + 2 * 0x8100) >> 23);
     // The unit is at least 2^-100, so that nothing that it multiplies underflows.
     constexpr int kLeast = 127 - 100;
-    const Words unit = Words(Max(exponent - 22, Splat(kLeast))) << 23;
-    const auto inverse = Floats((254U << 23) - unit);
-    step.unit = exponent < 255 ? Floats(unit) : Splat(NAN);
+    Floats inverse;
+    if constexpr (kBits == 24) {
+      const Words unit = Words(Max(exponent - 22, Splat(kLeast))) << 23;
+      inverse = Floats((254U << 23) - unit);
+      step.unit = exponent < 255 ? Floats(unit) : Splat(NAN);
+    } else {
+      // A run that is too small for that is left to floats too.
+      const Ints is_usual = exponent < 255 && exponent > kLeast + 16;
+      inverse = is_usual ? kLargestOf16Bits / Floats(largest) : Floats{};
+      step.unit = is_usual || largest == 0 ? Floats(largest) * (1 / kLargestOf16Bits) : Splat(NAN);
+    }
 
     Words total{};
     Floats excess{};
@@ -126,12 +133,9 @@ struct IntegerMethod {
       const Floats exact = x[i] * inverse;
       const auto integer = Words(Round(exact));
       total += integer;
-      excess += RunDoubts::Excess(exact, ToFloats(Ints(integer)));
+      if (kHasDoubt) excess += RunDoubts::Excess(exact, ToFloats(Ints(integer)));
       const int byte = i / kPerByte;
-      JAX_GEMV_UNROLL
-      for (int digit = 0; digit < Dots::kDigits; ++digit) {
-        digits[digit][byte / 4 * kPerByte + i % kPerByte] |= Digit(integer, digit) << byte % 4 * 8;
-      }
+      Dots::Enter(digits, byte / 4 * kPerByte + i % kPerByte, byte % 4, integer);
     }
     JAX_GEMV_UNROLL
     for (int i = 0; i < Dots::kDigits * Codes::kCount; ++i) {
@@ -139,28 +143,46 @@ struct IntegerMethod {
       step.dots.digits[digit][i % Codes::kCount] = digits[digit][i % Codes::kCount];
     }
     step.sum = ToFloats(Ints(total)) * step.unit;
-    doubts.AddErrors(excess, step.unit, exponent - 22 < kLeast);
-  }
-
-  // A signed digit, as a byte. Those of 6 bits run from −32 to 31, and the top one to 32.
-  JAX_GEMV_INLINE static Words Digit(Words integer, int digit) {
-    if (Dots::kDigits == 3) return ((integer + 0x808080) ^ 0x808080) >> 8 * digit & 0xff;
-    const Words rest = (integer + 0x20820) >> 6 * digit;
-    return (digit == 3 ? rest : (rest & 63) - 32) & 0xff;
+    if (kHasDoubt) doubts.AddErrors(excess, step.unit, exponent - 22 < kLeast);
   }
 
   // Past the end of a row the digits are 0, so a partial step needs nothing more.
   template <bool kPartial>
-  JAX_GEMV_INLINE static void Add(const Operands<IntegerMethod>& in, Floats (&sums)[1][4]) {
-    Floats products[kRows];
-    JAX_GEMV_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      products[r] = Reloaded(in.x[0])->dots.Multiply(Codes(in.weights[r], *in.format));
-    }
-    if (MaySplitBlocks(F) && in.format->subgroup == kBlock / 2) {
-      AddScaled<kPartial, true>(in, products, sums[0]);
+  JAX_GEMV_INLINE static void Add(const Operands<IntegerMethod>& in, Floats (&sums)[V][4]) {
+    if constexpr (V > 1) {
+      JAX_GEMV_UNROLL
+      for (int r = 0; r < kRows; ++r) AddRow(in, r, sums);
     } else {
-      AddScaled<kPartial, false>(in, products, sums[0]);
+      Floats products[kRows];
+      JAX_GEMV_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        products[r] = Reloaded(in.x[0])->dots.Multiply(Codes(in.weights[r], *in.format));
+      }
+      if (MaySplitBlocks(F) && in.format->subgroup == kBlock / 2) {
+        AddScaled<kPartial, true>(in, products, sums[0]);
+      } else {
+        AddScaled<kPartial, false>(in, products, sums[0]);
+      }
+    }
+  }
+
+  // Decodes a row's step once, for all the vectors.
+  JAX_GEMV_INLINE static void AddRow(const Operands<IntegerMethod>& in, int r,
+                                     Floats (&sums)[V][4]) {
+    constexpr int kChoices = MaySplitBlocks(F) ? kStep / kPerLane : kStep / kBlock;
+    const Codes codes(in.weights[r], *in.format);
+    Words bytes[Codes::kCount];
+    JAX_GEMV_UNROLL
+    for (int i = 0; i < Codes::kCount; ++i) bytes[i] = codes[i];
+    const float* first = in.scales + r * kBandScales;
+    const Floats scales = Pick<kChoices>(first, in.x[0]->groups);
+    const Floats offsets =
+        MayHaveOffsets(F) ? Pick<kChoices>(first + Workspace::kOffsets, in.x[0]->groups) : Floats{};
+    JAX_GEMV_UNROLL
+    for (int v = 0; v < V; ++v) {
+      const Step& x = *Reloaded(in.x[v]);
+      sums[v][r] = Fma(x.dots.Multiply(bytes) * x.unit, scales, sums[v][r]);
+      if (MayHaveOffsets(F)) sums[v][r] = Fma(x.sum, offsets, sums[v][r]);
     }
   }
 
@@ -187,8 +209,6 @@ struct IntegerMethod {
     }
   }
 };
-
-#endif
 
 // A packing's formats are compiled for one or two kinds of `Values`: the narrower, and the wider.
 template <Packing F>

@@ -52,8 +52,8 @@ void AnyFinish(const Problem& p, const Box& box, int64_t slices, int64_t slice_b
 
 }  // namespace
 
-extern const Routines kRoutines{AnyDot,  AnyAxpy,   Panel,     AnySymmetric,
-                                AnyGram, AnyReview, AnyFinish, Read};
+extern const Routines kRoutines{AnyDot,    AnyAxpy, Panel, AnySymmetric, AnyGram, AnyReview,
+                                AnyFinish, Read,    {}};
 
 }  // namespace jax_gemv::cpu::JAX_GEMV_ISA
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/kernels/decoders.h"
+#include "cpu/kernels/patch.h"
 #include "cpu/kernels/scales.h"
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
@@ -79,12 +80,6 @@ JAX_GEMV_INLINE void TransposeSquare(const T* from, T* to, int64_t stride) {
     for (int i = 0; i < kPiece; ++i) Store(to + (first + i) * stride, v[i]);
   }
 }
-
-// Where a panel lies in the stored matrix.
-struct Patch {
-  Range rows;
-  Range columns;
-};
 
 template <typename T>
 class PanelDecoder {

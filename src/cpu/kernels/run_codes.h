@@ -1,13 +1,11 @@
-// The integer method's decoder: one step of a row, as unsigned bytes, with a run of 16 codes (or 8
-// codes of 8 bits) in each 32-bit lane.
+// The integer method's decoder: one step of a row, as bytes, with a run of 16 codes (or 8 codes of
+// 8 bits) in each 32-bit lane. x86 multiplies unsigned bytes, and Arm signed ones.
 #pragma once
 
 #include "cpu/kernels/byte_dots.h"
 #include "cpu/kernels/matrix.h"
 
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
-
-#ifndef JAX_GEMV_PORTABLE
 
 // Which run a lane gets. This order costs the fewest shuffles for planes of 4 and 8 bits.
 constexpr int RunOf(int lane, int lanes) { return UnzipPieces<0>(lane, lanes) / 2; }
@@ -38,11 +36,19 @@ class RunCodes {
 
   // By how much a byte exceeds the value that it stands for.
   JAX_GEMV_INLINE static uint32_t Bias(const Format& format) {
-    if (kValue == Value::kFromTable) return kValues == Values::kByte ? 128 : 16;
-    return F == Packing::kInt8 ? 128 : format.bias;
+    if (kValue == Value::kFromTable) return kIsSigned ? 0 : kValues == Values::kByte ? 128 : 16;
+    return kIsFlipped ? 128 : format.bias;
   }
 
-  JAX_GEMV_INLINE RunCodes(Place place, const Format& format) {
+  // From each lane's words of the two planes. `second` says which half of a 1-bit word it takes.
+  JAX_GEMV_INLINE RunCodes(const Words* low, Words high, bool second, const Format& format)
+      : words_{low[0], low[LowBits(F) > 2]}, extra_(high), shifts_(Splat(2U * second)) {
+    LoadTable(format);
+  }
+
+  JAX_GEMV_INLINE RunCodes(Place place, const Format& format) : shifts_{} {
+    JAX_GEMV_UNROLL
+    for (int i = 0; i < kLanes<float>; ++i) shifts_[i] = RunOf(i, kLanes<float>) % 2 * 2;
     if constexpr (LowBits(F) == 2) {
       words_[0] = LoadRuns(place.low);
     } else {
@@ -53,14 +59,12 @@ class RunCodes {
     }
     if constexpr (HighBits(F) == 2) extra_ = LoadRuns(place.high);
     if constexpr (HighBits(F) == 1) extra_ = HighWords(place.high);
-    if constexpr (kValue == Value::kFromTable) {
-      extra_ = Words(Vec<uint8_t>(LoadRepeated<16>(format.table)) + uint8_t(Bias(format)));
-    }
+    LoadTable(format);
   }
 
   JAX_GEMV_INLINE Words operator[](int i) const {
     if constexpr (LowBits(F) == 8) {
-      return words_[i] ^ (F == Packing::kInt8 ? 0x80808080 : 0);
+      return words_[i] ^ (kIsFlipped ? 0x80808080 : 0);
     } else {
       const int octet = i / 2;
       const int nibble = i % 2 * 4;
@@ -70,7 +74,7 @@ class RunCodes {
         const Words change = (words_[octet] >> 4 ^ high) & 0x0f0f0f0f;
         return nibble == 0 ? words_[octet] ^ change << 4 : high ^ change;
       } else if constexpr (LowBits(F) == 4) {
-        const Words codes = words_[octet] >> nibble & 0x0f0f0f0f;
+        const Words codes = Nibbles(words_[octet], nibble);
         return kValue == Value::kFromTable ? LookUp(extra_, codes) : codes;
       } else {
         Words codes = words_[0] >> 2 * octet;
@@ -83,6 +87,19 @@ class RunCodes {
 
  private:
   static constexpr Value kValue = TraitsOf(F).value;
+  static constexpr bool kIsSigned = kRegisterBytes == 16;
+  static constexpr bool kIsFlipped = F == (kIsSigned ? Packing::kUint8 : Packing::kInt8);
+
+  JAX_GEMV_INLINE void LoadTable(const Format& format) {
+    if constexpr (kValue == Value::kFromTable) {
+      extra_ = Words(Vec<uint8_t>(LoadRepeated<16>(format.table)) + uint8_t(Bias(format)));
+    }
+  }
+
+  // Only Arm shifts single bytes, which saves it the mask.
+  JAX_GEMV_INLINE static Words Nibbles(Words bytes, int shift) {
+    return kIsSigned && shift > 0 ? Words(Vec<uint8_t>(bytes) >> 4) : bytes >> shift & 0x0f0f0f0f;
+  }
 
   JAX_GEMV_INLINE static Words HighWords(const std::byte* plane) {
     const auto words = Floats(LoadRepeated<kRegisterBytes / 2>(plane));
@@ -92,16 +109,12 @@ class RunCodes {
   // With an octet's high bits at the bottom of each nibble. Two runs share a word of single bits.
   JAX_GEMV_INLINE Words HighOctet(int octet) const {
     if (HighBits(F) == 2) return extra_ >> 2 * octet;
-    Words shifts{};
-    JAX_GEMV_UNROLL
-    for (int i = 0; i < kLanes<float>; ++i) shifts[i] = RunOf(i, kLanes<float>) % 2 * 2 + octet;
-    return extra_ >> shifts;
+    return extra_ >> (shifts_ + octet);
   }
 
   Words words_[2];
-  Words extra_;  // The high bits, or the table.
+  Words extra_;   // The high bits, or the table.
+  Words shifts_;  // Of single high bits.
 };
-
-#endif
 
 }  // namespace jax_gemv::cpu::JAX_GEMV_ISA

@@ -11,25 +11,20 @@ namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
 inline constexpr int64_t kSuperblock = 256;
 
-// Measured: on AVX2 table4 gains nothing, since its decoder leaves no register for the subscales.
+// It needs a lane for each of a superblock's 8 groups.
 template <Packing F>
 inline constexpr bool kHasSuperblockMethod =
-    kHasIntegerMethod<F> && (F == Packing::kUint4 || F == Packing::kUint5 || F == Packing::kUint6 ||
-                             (F == Packing::kTable4 && kRegisters == 32));
+    kLanes<float> >= 8 &&
+    (F == Packing::kUint4 || F == Packing::kUint5 || F == Packing::kUint6 || F == Packing::kTable4);
 
-template <Packing F>
-struct SuperblockMethod;
-
-#ifndef JAX_GEMV_PORTABLE
-
-template <Packing F>
+template <Packing F, int kBits>
 struct SuperblockMethod {
   static constexpr bool kOffsets = F == Packing::kUint4 || F == Packing::kUint5;
   static constexpr Values kValues = F == Packing::kUint6 ? kNarrowValues<F> : kWideValues<F>;
   static constexpr int kSubgroup = F == Packing::kUint6 ? 16 : 32;
 
   using T = float;
-  using Part = IntegerMethod<F, kValues>;
+  using Part = IntegerMethod<F, kValues, kBits>;
   static constexpr Packing kPacking = F;
   static constexpr int kVectors = 1;
   // Measured on a Zen 3: with three planes to a row, 2 rows are 4% faster than 4.
@@ -37,7 +32,7 @@ struct SuperblockMethod {
   static constexpr int64_t kStep = kSuperblock;
   // An offset cancels against codes in other lanes, so only at the end of a run of steps.
   static constexpr int64_t kStepsPerRun = kOffsets ? 16 : 128;
-  static constexpr bool kHasDoubt = true;
+  static constexpr bool kHasDoubt = Part::kHasDoubt;
   // Derived: a dozen roundings have a standard deviation of 1.5, or of 5.5 if a lane's sum keeps
   // growing through the run of steps.
   static constexpr Roundings kRoundings{.most = 12, .likely = 20};
@@ -74,7 +69,7 @@ struct SuperblockMethod {
       }
       step.sums = Load<Floats>(sums) * kByteFactor;
     }
-    return doubts.Total(kRoundings);
+    return kHasDoubt ? doubts.Total(kRoundings) : Doubt{};
   }
 
   template <bool kPartial>
@@ -122,7 +117,5 @@ struct SuperblockMethod {
     return ToFloats(Ints(LookUp(bytes, at)));
   }
 };
-
-#endif
 
 }  // namespace jax_gemv::cpu::JAX_GEMV_ISA

@@ -19,8 +19,11 @@
 #include "cpu/box.h"
 #include "cpu/isa.h"
 
-#ifndef JAX_GEMV_PORTABLE
+#if defined(JAX_GEMV_AVX2) || defined(JAX_GEMV_AVX512)
+#define JAX_GEMV_X86
 #include <immintrin.h>
+#elif defined(JAX_GEMV_NEON)
+#include <arm_neon.h>
 #endif
 
 #define JAX_GEMV_PRAGMA(text) _Pragma(#text)
@@ -31,10 +34,24 @@
 #define JAX_GEMV_TARGET(features) JAX_GEMV_PRAGMA(GCC target(features))
 #endif
 
-#if defined(JAX_GEMV_AVX512) && !defined(JAX_GEMV_SIMULATED)  // By tests/native/check.
-JAX_GEMV_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
-#elif !defined(JAX_GEMV_PORTABLE)
+#if defined(JAX_GEMV_SIMULATED)  // By tests/native/check.
 JAX_GEMV_TARGET("avx2,fma,f16c")
+#elif defined(JAX_GEMV_AVX512) && defined(JAX_GEMV_VNNI)
+JAX_GEMV_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+#elif defined(JAX_GEMV_AVX512)
+JAX_GEMV_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
+#elif defined(JAX_GEMV_AVX2) && defined(JAX_GEMV_VNNI)
+JAX_GEMV_TARGET("avx2,fma,f16c,avxvnni")
+#elif defined(JAX_GEMV_AVX2)
+JAX_GEMV_TARGET("avx2,fma,f16c")
+#elif defined(JAX_GEMV_I8MM) && defined(__clang__)
+JAX_GEMV_TARGET("dotprod,i8mm")
+#elif defined(JAX_GEMV_I8MM)
+JAX_GEMV_TARGET("arch=armv8.2-a+dotprod+i8mm")
+#elif defined(JAX_GEMV_NEON) && defined(__clang__)
+JAX_GEMV_TARGET("dotprod")
+#elif defined(JAX_GEMV_NEON)
+JAX_GEMV_TARGET("arch=armv8.2-a+dotprod")
 #endif
 
 // The last line of the compilation.
