@@ -12,13 +12,13 @@
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
 // As many as leave registers for a row of the strip, x and a product.
-inline constexpr int kIntegerTileVectors = kRegisters == 16 ? 5 : 12 / OctetDots::kSumRegisters;
+inline constexpr int kIntegerTileVectors = kRegisters == 16 ? 6 : 12 / OctetDots::kSumRegisters;
 
 struct IntegerTile {
   const IntegerChunk* x;
   const IntegerStrip* strip;
   int64_t groups;
-  int64_t octets;  // In each group.
+  bool has_whole_blocks;  // Under each scale, and not halves.
   bool has_offsets;
   float lift;  // What each code is short of.
   float* sums;
@@ -27,26 +27,35 @@ struct IntegerTile {
 };
 
 template <int V>
-void AddIntegerTile(const IntegerTile& tile, Upcoming& upcoming) {
+void AddIntegerTile(const IntegerTile& given, Upcoming& upcoming) {
   constexpr int64_t kStride = sizeof(IntegerChunk);
-  Floats totals[V][2];
-  Clear(totals);
-  asm volatile("" : : "r"(totals) : "memory");  // The integer sums need the registers.
+  const IntegerTile tile = given;
+  volatile Floats totals[V][2];  // In memory, since the integer sums need the registers.
+  JAX_GEMV_UNROLL
+  for (int v = 0; v < V; ++v) {
+    totals[v][0] = Floats{};
+    totals[v][1] = Floats{};
+    Prefetch(tile.sums + v * tile.sum_stride, 0);
+    Prefetch(tile.sums + v * tile.sum_stride, kRegisterBytes);
+  }
   const auto* codes = tile.strip->codes;
   const std::byte* x = tile.x->octets;
   for (int64_t group = 0; group < tile.groups; ++group) {
     upcoming.Step();
-    if (group < V) Prefetch(tile.sums + group * tile.sum_stride, 0);
     Words sums[V][2][OctetDots::kSumRegisters];
-    const auto* end = codes + tile.octets;
-    OctetDots::Add<V>((*codes++)[0], x, kStride, true, sums);
-    do {
-      OctetDots::Add<V>((*codes++)[0], x += 2 * kOctet, kStride, false, sums);
-    } while (codes < end);
-    x += 2 * kOctet;
+    const auto add_octet = [&](bool is_first) __attribute__((always_inline)) {
+      OctetDots::Add<V>((*codes++)[0], x, kStride, is_first, sums);
+      x += 2 * kOctet;
+    };
+    add_octet(true);
+    add_octet(false);
+    if (tile.has_whole_blocks) {
+      add_octet(false);
+      add_octet(false);
+    }
 
-    const Floats* scales = tile.strip->scales[group];
-    const auto add = [&](bool has_offsets) __attribute__((always_inline)) {
+    const auto scale = [&](bool has_offsets) __attribute__((always_inline)) {
+      const Floats scales[2] = {tile.strip->scales[group][0], tile.strip->scales[group][1]};
       JAX_GEMV_UNROLL
       for (int i = 0; i < 2 * V; ++i) {
         Floats sum = ToFloats(OctetDots::Total(sums[i / 2][i % 2]));
@@ -59,8 +68,7 @@ void AddIntegerTile(const IntegerTile& tile, Upcoming& upcoming) {
         totals[i / 2][i % 2] = Fma(sum, scales[i % 2], total);
       }
     };
-    tile.has_offsets ? add(true) : add(false);
-    asm volatile("" : : : "memory");
+    tile.has_offsets ? scale(true) : scale(false);
   }
 
   JAX_GEMV_UNROLL
@@ -149,7 +157,7 @@ class IntegerPanel {
     IntegerTile tile{x,
                      &strip_,
                      CeilDiv(patch.columns.size, terms),
-                     terms / kOctet,
+                     terms == kBlock,
                      p_.format.has_offsets,
                      p_.packing == Packing::kUint8 ? OctetDots::kLiftOfUint8 : 0,
                      Sums(0) + (patch.rows.first - box_.outputs.first),

@@ -45,11 +45,11 @@ struct OctetDots {
       JAX_GEMV_UNROLL
       for (int v = 0; v < V; ++v) {
         const auto both = Pinned(Pairs(Splat(Load<uint32_t>(x + v * x_stride + 4L * i))));
-        JAX_GEMV_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          Words& sum = sums[v][half][0];
-          sum = is_first && i == 0 ? Pinned(WordDots(pairs[half], both))
-                                   : AddWordDots(sum, pairs[half], both);
+        if (is_first && i == 0) {
+          sums[v][0][0] = Pinned(WordDots(pairs[0], both));
+          sums[v][1][0] = Pinned(WordDots(pairs[1], both));
+        } else {
+          AddWordDots(sums[v][0][0], sums[v][1][0], pairs, both);
         }
       }
     }

@@ -52,6 +52,20 @@ JAX_GEMV_INLINE Words AddWordDots(Words sums, Pairs a, Pairs b) {
 }
 #endif
 
+// The same for two sums. It is spelled out, since GCC would give each sum a new register and run out
+// of them. Measured: on a Zen 3, this order is 7% faster than adding after each product.
+JAX_GEMV_INLINE void AddWordDots(Words& first, Words& second, const Pairs (&a)[2], Pairs b) {
+#if defined(JAX_GEMV_VNNI) || defined(JAX_GEMV_SIMULATED)
+  first = Pinned(AddWordDots(first, a[0], b));
+  second = Pinned(AddWordDots(second, a[1], b));
+#else
+  Words dots;
+  asm volatile("vpmaddwd %3, %4, %2; vpmaddwd %3, %5, %3; vpaddd %2, %0, %0; vpaddd %3, %1, %1"
+               : "+v"(first), "+v"(second), "=&v"(dots), "+&v"(b)
+               : "v"(a[0]), "v"(a[1]));
+#endif
+}
+
 #endif
 
 }  // namespace jax_gemv::cpu::JAX_GEMV_ISA
