@@ -8,6 +8,10 @@ option(JAX_GEMV_WERROR "Treat compiler warnings as errors" OFF)
 if(JAX_GEMV_CUDA STREQUAL "AUTO")
   set(JAX_GEMV_CUDA ${LINUX})
 endif()
+if((JAX_GEMV_CUDA OR JAX_GEMV_EMULATOR) AND NOT LINUX)
+  message(FATAL_ERROR "The CUDA module and its emulator need Linux. "
+                      "Turn JAX_GEMV_CUDA and JAX_GEMV_EMULATOR off.")
+endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

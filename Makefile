@@ -33,10 +33,13 @@ DEPENDENCIES := import tomllib; \
 GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
   awk '/^[0-9.]+$$/ && $$1 >= 8 { print $$1 * 10 }' | sort -u | paste -sd ';' -)
 EXTRAS := $(if $(GPUS),[cuda13])
-OPTIONS_full := JAX_GEMV_EMULATOR=ON
+# CUDA's compiler and the emulator's fibers need Linux.
+LINUX := $(filter Linux,$(shell uname))
+EMULATOR := $(if $(LINUX),JAX_GEMV_EMULATOR=ON)
+OPTIONS_full := $(EMULATOR)
 OPTIONS_host := JAX_GEMV_HOST_ISA=ON $(if $(GPUS),CUDAARCHS='$(GPUS)',JAX_GEMV_CUDA=OFF)
-OPTIONS_quick := $(OPTIONS_host) JAX_GEMV_EMULATOR=ON
-NVCC := $(if $(GPUS)$(filter full,$(FLAVOR)),$(TOOLS)/.nvcc)
+OPTIONS_quick := $(OPTIONS_host) $(EMULATOR)
+NVCC := $(and $(LINUX),$(GPUS)$(filter full,$(FLAVOR)),$(TOOLS)/.nvcc)
 
 # Without its cached bytecode, each process that a test starts would take seconds to import JAX.
 unexport PYTHONDONTWRITEBYTECODE
@@ -45,13 +48,15 @@ export CUDA_PLUGIN_DIR := $(abspath $(VENV))/cuda-plugin
 # Builds tests/native/check into build/check-$(1), with the options $(2).
 check = export PATH="$(abspath $(TOOLS))/env/bin:$$PATH" && \
   cmake -S tests/native/check -B build/check-$(1) -G Ninja -DCMAKE_BUILD_TYPE=Release $(2) && \
-  cmake --build build/check-$(1)
+  cmake --build build/check-$(1) --parallel $(JOBS)
 ASAN := -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all'
 ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
+ARM_PYTHON := $(abspath build/python-aarch64)
 
 .PHONY: run quickstart test quick-tests test-all test-xla test-slow test-versions test-packages
 .PHONY: test-arm test-avx512 sanitize fuzz lint format notebooks bench models tables peers lock clean
+.PHONY: wheels test-arm-wheel cross-macos arm-cycles
 
 # A newcomer's compiler may warn of things that ours doesn't. JAX installs while it compiles.
 run:
@@ -89,11 +94,38 @@ test-packages:
 
 test-arm: $(TOOLS)/.tools
 	$(call check,arm,$(ARM))
-	qemu-aarch64 build/check-arm/check 300
+	qemu-aarch64 -cpu neoverse-n1 build/check-arm/check 400 neon
+	qemu-aarch64 -cpu max build/check-arm/check 400 neon_i8mm
+	qemu-aarch64 -cpu cortex-a72 build/check-arm/check 120 portable
+
+arm-cycles: $(TOOLS)/.tools
+	$(call check,arm,$(ARM))
+	$(PYTHON) tools/arm_cycles.py build/check-arm/check
+
+wheels:
+	$(NEWER_PYTHON) tools/build_wheels.py $(ARGS)
+
+# Debian's Python for Arm is too old for the wheel, so this one comes from conda-forge.
+test-arm-wheel:
+	test -d $(ARM_PYTHON) || micromamba create -qy -p $(ARM_PYTHON) -c conda-forge \
+	  --platform linux-aarch64 --no-pyc python=3.12
+	rm -rf $(ARM_PYTHON)/site
+	$(NEWER_PYTHON) -m pip install --quiet --target $(ARM_PYTHON)/site --only-binary :all: \
+	  $(foreach glibc,17 27 28 31 34 35 36,--platform manylinux_2_$(glibc)_aarch64) \
+	  --python-version 3.12 dist/*aarch64.whl
+	cd $(ARM_PYTHON)/site && qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu \
+	  ../bin/python3.12 -m jax_gemv check --format bfloat16 float16 int4 q4_k
+
+cross-macos: $(TOOLS)/.tools
+	$(TOOLS)/env/bin/pip install --quiet ziglang
+	export PATH="$(abspath $(TOOLS))/env/bin:$$PATH" && \
+	  cmake -S . -B build/macos -G Ninja -DCMAKE_BUILD_TYPE=Release -DJAX_GEMV_WERROR=$(WERROR) \
+	    --toolchain cmake/MacosWithZig.cmake && \
+	  cmake --build build/macos --parallel $(JOBS)
 
 test-avx512: $(TOOLS)/.tools
-	$(call check,avx512,-DSIMULATE_AVX512=ON)
-	build/check-avx512/check 1000 simulated-avx512
+	$(call check,avx512,-DSIMULATE_X86=ON -DJAX_GEMV_HOST_ISA=ON)
+	build/check-avx512/check 1000
 
 # ThreadSanitizer can't start under the widest address randomization, hence setarch.
 sanitize: $(TOOLS)/.tools
@@ -101,6 +133,7 @@ sanitize: $(TOOLS)/.tools
 	build/check-asan/check 500
 	$(call check,tsan,-DCMAKE_CXX_FLAGS=-fsanitize=thread)
 	setarch -R build/check-tsan/check 200
+	setarch -R build/check-tsan/team
 
 fuzz: $(VENV)/.test
 	$(BIN)/python tools/fuzz.py $(ARGS)
@@ -191,7 +224,7 @@ $(VENV)/.test: $(VENV)/.test-packages | $(PACKAGE)
 # JAX's CUDA plugin is kept off the path: with no GPU, it is only for compiling ahead of time.
 # It can lag behind the newest jaxlib. Its tests are then skipped, or fail in CI.
 $(VENV)/.cuda-tools: $(VENV)/.test
-ifeq ($(shell uname),Linux)
+ifdef LINUX
 	$(INSTALL) --group cuda-tools
 	$(INSTALL) --no-deps nvidia-cutlass==4.2.0.0
 	-version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \

@@ -32,9 +32,9 @@ from jax_gemv._weights.recipes import RECIPES
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import llama_checkpoint
-from llama import Llama, stack
+from llama import Llama
 from llama_checkpoint import MODEL, SHORT_ROWS, Config, Weights, dense
-from llama_variants import Scanned
+from llama_plain import Plain
 
 from cpu import machine
 
@@ -85,7 +85,7 @@ def sample(config: Config, weights: Weights, key: Array) -> Array:
     def body(carry: Any, position: Array) -> Any:
         cache, token = carry
         starts = jnp.full(TEXTS, position)
-        logits, cache = model.logits(weights, cache, token[:, None], starts, 0, LENGTH)
+        logits, cache = model.logits(weights, cache, token[:, None], starts)
         return (cache, jax.random.categorical(jax.random.fold_in(key, position), logits)), token
 
     start = model.empty_cache(TEXTS, LENGTH), jnp.full(TEXTS, FIRST_TOKEN)
@@ -95,11 +95,11 @@ def sample(config: Config, weights: Weights, key: Array) -> Array:
 @functools.partial(jax.jit, static_argnums=0)
 def predict(config: Config, weights: Weights, texts: Array) -> Array:
     """The log-probabilities after each token, for the whole texts at once, in plain JAX."""
-    model, embedding = Scanned(config), weights["embedding"]
-    span = model.span(jnp.broadcast_to(jnp.arange(LENGTH), texts.shape), LENGTH)
-    cache = model.empty_cache(TEXTS, LENGTH).astype(jnp.float32)
-    x, _ = model.layers(weights["layers"], embedding[texts], cache, span)
-    return jax.nn.log_softmax(model.normalize(x, weights["norm"]) @ embedding.T)
+    model, cache = Plain(config), Llama(config).empty_cache(TEXTS, LENGTH)
+    x, positions = weights["embedding"][texts], jnp.broadcast_to(jnp.arange(LENGTH), texts.shape)
+    for w, own in zip(weights["layers"], cache, strict=True):
+        x, _ = model.layer(w, [each.astype(jnp.float32) for each in own], x, positions)
+    return jax.nn.log_softmax(model.normalize(x, weights["norm"]) @ weights["embedding"].T)
 
 
 @jax.jit
@@ -115,8 +115,7 @@ class Model:
     """Its matrices are joined into two: `long` has the rows of 1536, and `short` those of 576."""
 
     def __init__(self) -> None:
-        self.config, weights = llama_checkpoint.load(llama_checkpoint.find(MODEL))
-        self.weights = stack(weights)
+        self.config, self.weights = llama_checkpoint.load(llama_checkpoint.find(MODEL))
         matrices = [w for w in jax.tree.leaves(self.weights) if w.dtype == jnp.bfloat16]
         rows = [np.asarray(w).reshape(-1, w.shape[-1]) for w in matrices]
         self.long, self.short = (

@@ -1,5 +1,7 @@
-"""Finds a Llama model, and reads its GGUF file or Hugging Face folder for llama.py."""
+"""Finds a Llama or Qwen model, and reads its GGUF file or Hugging Face folder for llama.py."""
 
+import contextlib
+import dataclasses
 import itertools
 import json
 import re
@@ -16,6 +18,8 @@ import jax_gemv
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ["config.json", "tokenizer.json"]
+TEXT_FILES = ["tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
+"""A model may lack these."""
 WEIGHTS = "model.safetensors"
 GROUP_SIZE = 32
 # These formats need rows of a multiple of 256. Other rows get the one beside them, as in llama.cpp.
@@ -46,9 +50,14 @@ LAYER_NAMES = {
     "up": ("mlp.up_proj", "ffn_up"),
     "down": ("mlp.down_proj", "ffn_down"),
 }
+QWEN3_NAMES = {
+    "q_norm": ("self_attn.q_norm", "attn_q_norm"),
+    "k_norm": ("self_attn.k_norm", "attn_k_norm"),
+}
+ROPE_FACTORS = "rope_freqs"
+"""In a GGUF file, Llama 3's scaling of RoPE is a tensor."""
 # RoPE's rates follow from the config, and the activations stay in f32 instead of being rounded.
 NOT_NEEDED = re.compile(r".*\.(inv_freq|(input|output|activation|[qkv]|kv)_\w*(scale|zero_point))")
-CONTROL_TOKEN, USER_TOKEN = 3, 4
 
 Weights = dict[str, Any]
 
@@ -64,6 +73,9 @@ def download(name: str) -> str:
         shards = {hf_hub_download(name, shard) for shard in set(index["weight_map"].values())}
     for file in FILES:
         hf_hub_download(name, file)
+    for file in TEXT_FILES:
+        with contextlib.suppress(errors.EntryNotFoundError):
+            hf_hub_download(name, file)
     return str(Path(shards.pop()).parent)
 
 
@@ -97,10 +109,13 @@ def arrange(checkpoint: Any, format: str | None = None) -> tuple[Config, Weights
     config, heads = read_config(checkpoint.metadata)
     unused = {name for name in checkpoint if not NOT_NEEDED.fullmatch(name)}
 
-    def tensor(name: str) -> Any:
-        if (w := checkpoint.get(f"{name}.weight")) is None:
-            raise ValueError(f"The checkpoint lacks {name}.weight. Pass a whole Llama model.")
-        unused.discard(f"{name}.weight")
+    family = checkpoint.metadata["general.architecture" if is_gguf else "model_type"]
+    layer_names = LAYER_NAMES | (QWEN3_NAMES if family == "qwen3" else {})
+
+    def tensor(name: str, kind: str = "weight") -> Any:
+        if (w := checkpoint.get(f"{name}.{kind}")) is None:
+            raise ValueError(f"The checkpoint lacks {name}.{kind}. Pass a whole {family} model.")
+        unused.discard(f"{name}.{kind}")
         if w.ndim == 1:
             return w.astype(jnp.float32)
         if format or not (is_gguf or isinstance(w, jax_gemv.QuantizedMatrix)):
@@ -109,14 +124,17 @@ def arrange(checkpoint: Any, format: str | None = None) -> tuple[Config, Weights
 
     def layer(number: int) -> Weights:
         prefix = f"{LAYER_PREFIXES[is_gguf]}.{number}"
-        w = {name: tensor(f"{prefix}.{theirs[is_gguf]}") for name, theirs in LAYER_NAMES.items()}
+        w = {name: tensor(f"{prefix}.{theirs[is_gguf]}") for name, theirs in layer_names.items()}
         for name, count in ("q", heads), ("k", config.kv_heads), ("v", config.kv_heads):
             if len(w[name]) != count * config.head_size:
                 raise ValueError(
                     f"{prefix}.{LAYER_NAMES[name][is_gguf]}.weight has {len(w[name])} rows, but "
                     f"the config says {count} heads of {config.head_size}."
                 )
-        if is_gguf:
+        if family == "qwen2":
+            biases = [tensor(f"{prefix}.{LAYER_NAMES[name][is_gguf]}", "bias") for name in "qkv"]
+            w["qkv_bias"] = jnp.concatenate(biases)
+        if is_gguf and family == "llama":
             w |= {name: _in_halves(w[name], config.head_size) for name in "qk"}
         w["qkv"] = join(w.pop("q"), w.pop("k"), w.pop("v"))
         w["gate_up"] = join(w.pop("gate"), w.pop("up"))
@@ -127,10 +145,13 @@ def arrange(checkpoint: Any, format: str | None = None) -> tuple[Config, Weights
         del names["head"]
     weights = {name: tensor(theirs) for name, theirs in names.items()}
     weights["layers"] = [layer(number) for number in range(config.layers)]
+    if f"{ROPE_FACTORS}.weight" in checkpoint:
+        rates = np.divide(config.rope_rates, np.asarray(tensor(ROPE_FACTORS)))
+        config = dataclasses.replace(config, rope_rates=tuple(rates.tolist()))
     if unused:
         raise ValueError(
             f"The model has the tensor {min(unused)}, which this example doesn't apply. Pass a "
-            "plain Llama model, or add the tensor to llama.py."
+            "plain Llama or Qwen model, or add the tensor to llama.py."
         )
     return config, weights
 
@@ -159,12 +180,6 @@ def dense(w: Any) -> jax.Array:
     return w.dequantize() if isinstance(w, jax_gemv.QuantizedMatrix) else w
 
 
-def layout(matrices: Any) -> Any:
-    """Those with equal layouts can be stacked."""
-    leaves, structure = jax.tree.flatten(matrices)
-    return structure, tuple((leaf.dtype, leaf.shape) for leaf in leaves)
-
-
 def join(*matrices: Any) -> tuple[Any, ...]:
     """Matrices that multiply the same vector. Neighbours of one type become one, to save calls."""
 
@@ -191,39 +206,7 @@ def formats(weights: Weights) -> str:
     return ", ".join(sorted(names)).replace("bfloat16", "bf16")
 
 
-def load_tokenizer(path: Path, metadata: dict[str, Any]) -> Any:
-    from tokenizers import Tokenizer
-
-    if path.is_dir():
-        return Tokenizer.from_file(str(path / "tokenizer.json"))
-    return _gguf_tokenizer(metadata)
-
-
 def _in_halves(w: Any, head_size: int) -> Any:
     """GGUF orders the rows of q and k so that RoPE turns neighbours. Ours turns a head's halves."""
     order = np.arange(len(w)).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
     return jax.tree.map(lambda leaf: np.asarray(leaf)[order], w)
-
-
-def _gguf_tokenizer(metadata: dict[str, Any]) -> Any:
-    """A byte-level BPE tokenizer, as GPT-2 and SmolLM have it."""
-    from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
-
-    keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    kind = keys.get("model"), keys.get("pre")
-    if kind not in (("gpt2", "smollm"), ("gpt2", "gpt-2")):
-        raise ValueError(f"This example knows GPT-2's and SmolLM's tokenizers, not {kind}.")
-    tokens = keys["tokens"]
-    merges = [tuple(merge.split(" ")) for merge in keys["merges"]]
-    result = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
-    digits = [pre_tokenizers.Digits(individual_digits=True)] if keys["pre"] == "smollm" else []
-    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    result.pre_tokenizer = pre_tokenizers.Sequence([*digits, words])
-    result.decoder = decoders.ByteLevel()
-    types = list(zip(tokens, keys["token_type"], strict=True))
-    result.add_special_tokens([token for token, type in types if type == CONTROL_TOKEN])
-    result.add_tokens([AddedToken(t, normalized=False) for t, type in types if type == USER_TOKEN])
-    ends = {end: keys[f"{end}_token_id"] for end in ("bos", "eos") if keys.get(f"add_{end}_token")}
-    template = [part for part in ("bos", "$A", "eos") if part in ("$A", *ends)]
-    result.post_processor = processors.TemplateProcessing(template, special_tokens=[*ends.items()])
-    return result

@@ -15,6 +15,7 @@ from jax_gemv._api.dot_general import dot_general
 from jax_gemv._api.explain import explain
 from jax_gemv._api.gemv import gemv
 from jax_gemv._api.matvec import matvec, vecmat
+from jax_gemv._composites.attention.api import dot_product_attention
 from jax_gemv._composites.gram_matvec import gram_matvec
 from jax_gemv._measure.autotuning import autotune
 from jax_gemv._planning.tuning import Tuning
@@ -32,6 +33,7 @@ __all__ = [
     "accelerate",
     "autotune",
     "dot_general",
+    "dot_product_attention",
     "explain",
     "gemv",
     "gram_matvec",

@@ -17,12 +17,14 @@ from peers.llama_files import convert_to_gguf, quantize_gguf
 import jax_gemv
 from jax_gemv._measure.cases import OURS, READ
 from jax_gemv._measure.timing import Contender, eager
+from jax_gemv._runtime import native
 
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "examples"))
 import llama_checkpoint  # noqa: E402
-from llama import CALL_TOKENS, Llama, prefix_for, stack  # noqa: E402
-from llama_variants import MultiplyAndSum  # noqa: E402
+import llama_text  # noqa: E402
+from llama import CALL_TOKENS, Llama  # noqa: E402
+from llama_plain import MultiplyAndSum  # noqa: E402
 
 FILES = ROOT / "build/models"
 PROMPT_TOKENS = 512
@@ -55,20 +57,23 @@ def _file(size: str, mix: str) -> Path:
     return unfinished.rename(path)
 
 
-def _in_jax(model: Llama, weights: Any, prompt: list[int], slots: int) -> Steps:
+def in_jax(model: Llama, weights: Any, prompt: list[int], slots: int) -> Steps:
     cache, first = model.empty_cache(1, slots), np.zeros(1, np.int32)
+    given, key = (
+        (np.array([prompt], np.int32), np.array([len(prompt)], np.int32)),
+        jax.random.key(0),
+    )
 
     def read() -> int:
         nonlocal cache, first
-        first, cache = model.prefill(weights, cache, [prompt])
+        first, cache = model.read(weights, cache, *given, key)
         return int(first[0])
 
     def write() -> list[int]:
         nonlocal cache
-        tokens, token = [], first
+        tokens, token = [], np.asarray(first)
         for start in range(len(prompt), len(prompt) + TOKENS, CALL_TOKENS):
-            starts, prefix = np.array([start], np.int32), prefix_for(start + CALL_TOKENS)
-            found, cache = model.write(weights, cache, token, starts, CALL_TOKENS, prefix)
+            found, cache = model.write(weights, cache, token, np.array([start], np.int32), key)
             token = np.asarray(found)[:, -1]
             tokens += np.asarray(found)[0].tolist()
         return tokens
@@ -109,7 +114,7 @@ def _in_llama_cpp(path: Path, prompt: list[int], flash_attention: bool) -> Steps
     return read, write
 
 
-def _each(step: Callable[[], Any], tokens: int) -> Contender:
+def per_token(step: Callable[[], Any], tokens: int) -> Contender:
     return dataclasses.replace(eager(lambda _: step()), products=tokens)
 
 
@@ -119,15 +124,15 @@ def generation(case: str) -> Result:
     ggml.silence_llama_cpp()
     path = _file(*case.split())
     checkpoint = jax_gemv.load(path)
-    tokenizer = llama_checkpoint.load_tokenizer(path, checkpoint.metadata)
+    tokenizer = llama_text.load(path, checkpoint.metadata).tokenizer
     prompt = tokenizer.encode(TEXT * PROMPT_TOKENS).ids[:PROMPT_TOKENS]
     config, weights = llama_checkpoint.arrange(checkpoint)
-    ours = functools.partial(_in_jax, Llama(config), stack(weights), prompt)
+    ours = functools.partial(in_jax, Llama(config), weights, prompt)
     engines = {OURS: ours(SLOTS), f"{MANY_SLOTS} slots": ours(MANY_SLOTS)}
     for name, is_on in (("with", True), ("without", False)):
         engines[f"{PEER} {name} flash attention"] = _in_llama_cpp(path, prompt, is_on)
     if case == HEADLINE:
-        engines[PLAIN] = _in_jax(MultiplyAndSum(config), weights, prompt, SLOTS)
+        engines[PLAIN] = in_jax(MultiplyAndSum(config), weights, prompt, SLOTS)
     # llama.cpp rounds the activations, so its tokens may part from ours later on.
     starts = {name: (read(), write()[0]) for name, (read, write) in engines.items()}
     if len(set(starts.values())) > 1:
@@ -135,16 +140,20 @@ def generation(case: str) -> Result:
 
     nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
     timings = peers.race(
-        {n: _each(write, TOKENS) for n, (_, write) in engines.items()}, ROUNDS, nbytes
+        {n: per_token(write, TOKENS) for n, (_, write) in engines.items()}, ROUNDS, nbytes
     )
     readers = {n: read for n, (read, _) in engines.items() if n.startswith((OURS, PEER))}
-    prompts = {f"prompt, {name}": _each(read, len(prompt)) for name, read in readers.items()}
+    prompts = {f"prompt, {name}": per_token(read, len(prompt)) for name, read in readers.items()}
     timings = peers.race(prompts, PROMPT_ROUNDS, nbytes) | timings
     slowdown = timings[OURS].speedup_over(timings[f"{MANY_SLOTS} slots"])
     reading = timings[f"prompt, {OURS}"].speedup_over(peers.fastest(timings, f"prompt, {PEER}"))
     goals = [
-        Goal("decoding against llama.cpp", peers.lead_over(timings, PEER), 1.3),
-        Goal("prompt against llama.cpp", reading, 1),
+        Goal("decoding against llama.cpp", peers.lead_over(timings, PEER), 1.4),
+        Goal(
+            "prompt against llama.cpp",
+            reading,
+            1 if native.load("_cpu").has_amx() or "BF16" in case else 1.25,
+        ),
         Goal(f"time with {MANY_SLOTS} slots", slowdown, 1.15, at_most=True),
     ]
     return Result.of(timings, *goals)

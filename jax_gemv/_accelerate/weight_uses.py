@@ -67,7 +67,8 @@ def _as_multiplied(view: View, eqn: JaxprEqn, operand: int) -> Weight | None:
         batch = [i for i, axis in enumerate(form.axes.a) if axis in form.axes.x and i not in summed]
     else:
         summed, batch = (pair[operand] for pair in eqn.params["dimension_numbers"])
-    shape, pieces = view.source_shape, [piece for axis in summed for piece in view.axes[axis]]
+    shape = view.source_shape
+    pieces = [piece for axis in summed for piece in view.axes[axis] if piece.axis >= 0]
     axes = tuple(sorted({piece.axis for piece in pieces}))
     stack = max([len(view.picks), *(p.axis + 1 for axis in batch for p in view.axes[axis])])
     if not axes or axes[0] < stack or len(axes) == len(shape) - stack:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_gemv._planning.kernels import check_name
-from jax_gemv._product.form import WEIGHTS, Form, Operands
+from jax_gemv._product.form import BYTES, KERNEL_TYPES, WEIGHTS, Form, Operands
 from jax_gemv._product.precision import Precision, canonical_precision
 from jax_gemv._product.primitive import product
 from jax_gemv._product.sharding.explicit import canonical_sharding
@@ -107,7 +107,7 @@ def result_dtype(promoted: np.dtype, preferred: np.dtype | None) -> np.dtype:
 def weights(a: Any, axes: str, promoted: np.dtype | None = None) -> tuple[dict, dict, str | None]:
     """The matrix's operands, their axes as stored, and its quantized format.
 
-    A float matrix is never widened here: the kernels read it as it is.
+    A matrix of floats or bytes is never widened here: the kernels read it as it is.
     """
     if isinstance(a, QuantizedMatrix):
         stored = axes if a.axis == -1 else axes[:-2] + axes[-1] + axes[-2]
@@ -115,8 +115,10 @@ def weights(a: Any, axes: str, promoted: np.dtype | None = None) -> tuple[dict, 
         leaves = {name: leaf for name, leaf in named if leaf is not None}
         return leaves, dict.fromkeys(leaves, stored), a.format
     a = jnp.asarray(a)
-    if promoted is not None and (a.weak_type or not jnp.issubdtype(a.dtype, jnp.inexact)):
-        a = a.astype(promoted)
+    if promoted is not None:
+        is_byte = a.dtype.name in BYTES and promoted.name in KERNEL_TYPES
+        if a.weak_type or not (is_byte or jnp.issubdtype(a.dtype, jnp.inexact)):
+            a = a.astype(promoted)
     return {"a": a}, {"a": axes}, None
 
 

@@ -106,11 +106,11 @@ def _structure(assume_a: Any) -> str:
 
 def _selection(index: Any, rows: Any) -> tuple[tuple[Any, ...], Any]:
     parts = () if index is None else index if isinstance(index, tuple) else (index,)
-    indices = tuple(_as_int32(part, "index") for part in parts)
-    return indices, None if rows is None else _as_int32(rows, "rows")
+    indices = tuple(as_int32(part, "index") for part in parts)
+    return indices, None if rows is None else as_int32(rows, "rows")
 
 
-def _as_int32(value: Any, name: str) -> Any:
+def as_int32(value: Any, name: str) -> Any:
     """Wider values saturate, since wrapping them would pick the wrong end."""
     index = jnp.asarray(value) if jax.export.is_symbolic_dim(value) else as_array(value, name)
     dtype = index.dtype if hasattr(index, "dtype") else np.dtype(type(index))

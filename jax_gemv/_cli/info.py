@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _module(name: str) -> str:
     try:
-        return "loaded: " + ", ".join(native.load(name).kernels())
+        return "loaded: " + ", ".join(native.load(name).handlers())
     except ImportError as error:
         return f"not loaded: {error}"
 

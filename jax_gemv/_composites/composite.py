@@ -61,6 +61,10 @@ class Composite(abc.ABC):
         """Of the result, for a change in one operand. Override it where it can stay fused."""
         return jax.jvp(self._of_one(arrays, position), [arrays[position]], [change])[1]
 
+    def tangents(self, arrays: Sequence[Any], changes: dict[int, jax.Array]) -> jax.Array:
+        """The same for changes in several operands, by their positions."""
+        return functools.reduce(lax.add, [self.tangent(arrays, *each) for each in changes.items()])
+
     def cotangent(self, arrays: Sequence[Any], position: int, given: jax.Array) -> jax.Array:
         """Likewise, that of an operand in which the result is linear."""
         return jax.linear_transpose(self._of_one(arrays, position), arrays[position].aval)(given)[0]
@@ -74,9 +78,9 @@ def expanded(*arrays: Any, op: Composite) -> jax.Array:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Composite) -> tuple[Any, Any]:
-    moving = [(i, change) for i, change in enumerate(tangents) if type(change) is not ad.Zero]
+    moving = {i: change for i, change in enumerate(tangents) if type(change) is not ad.Zero}
     with wide_enough(primals):
-        return op(*primals), functools.reduce(lax.add, [op.tangent(primals, *m) for m in moving])
+        return op(*primals), op.tangents(primals, moving)
 
 
 def _transpose(given: Any, *arrays: Any, op: Composite) -> list[Any]:

@@ -4,17 +4,23 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jax_gemv._product.form import KERNEL_TYPES, Form, Operands, letters, sum_dtype, without
-from jax_gemv._product.precision import Unasked, canonical_precision, is_algorithm
+from jax_gemv._product.form import BYTES, KERNEL_TYPES, Form, Operands, letters, sum_dtype, without
+from jax_gemv._product.precision import Precision, Unasked, canonical_precision, is_algorithm
 from jax_gemv._product.xla.fallback import NoKernel
 
 MOST_VECTORS = 64
 """Derived: with more, arithmetic bounds a product, and XLA's matmul is made for that."""
 OUTPUTS_PER_VECTOR = 8
 """Derived: beside fewer outputs, the vectors are a matrix as much as the other side is."""
+_EXACT_ALGORITHMS = {
+    lax.DotAlgorithmPreset.BF16_BF16_F32: np.dtype(jnp.bfloat16),
+    lax.DotAlgorithmPreset.F16_F16_F32: np.dtype(np.float16),
+}
 
 
 def is_small_side(vectors: int, outputs: int) -> bool:
@@ -40,16 +46,27 @@ def _check_types(eqn: JaxprEqn) -> None:
     avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
     dtypes = [aval.dtype.name for aval in avals]
     drops_a_part = avals[2].dtype.kind != "c" and any(aval.dtype.kind == "c" for aval in avals)
-    if not set(dtypes) <= set(KERNEL_TYPES) or drops_a_part:
+    others = [name for name in dtypes if name not in KERNEL_TYPES]
+    has_bytes = len(others) == 1 and others[0] in BYTES and dtypes[2] in KERNEL_TYPES
+    if (others and not has_bytes) or drops_a_part:
         raise NoKernel(f"no kernel takes {dtypes[0]} and {dtypes[1]} to {dtypes[2]}")
     pending = [kind for aval in avals for kind in (aval.sharding.spec, aval.manual_axis_type)]
     if any(kind.unreduced or kind.reduced for kind in pending):
         raise NoKernel("a reduction across devices is pending")
 
 
+def _precision(eqn: JaxprEqn) -> Precision:
+    """An algorithm that keeps the operands' bits and sums in f32 is just what the kernels do."""
+    asked, avals = eqn.params["precision"], [var.aval for var in eqn.invars]
+    dtypes = {getattr(aval, "dtype", None) for aval in avals}
+    if asked is None or dtypes == {_EXACT_ALGORITHMS.get(asked)}:
+        return Unasked.AS_IN_XLA
+    return canonical_precision(asked)
+
+
 def _check_gain(eqn: JaxprEqn) -> None:
     """Only XLA can compute these, so an array is best left to it as it is."""
-    if is_algorithm(eqn.params["precision"]):
+    if is_algorithm(_precision(eqn)):
         raise NoKernel(f"the precision is an algorithm, {eqn.params['precision']}")
     if any(jax.export.is_symbolic_dim(size) for var in eqn.invars for size in _shape(var)):
         raise NoKernel("the shapes are symbolic")
@@ -59,7 +76,8 @@ def vectors_dtype(eqn: JaxprEqn, matrix_side: int) -> np.dtype:
     """The type that the other operand needs, since it decides on complex or 64-bit sums."""
     avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
     total = sum_dtype(*(aval.dtype for aval in avals))
-    return avals[1 - matrix_side].dtype if total == np.float32 else total
+    own = avals[1 - matrix_side].dtype
+    return own if total == np.float32 and own.name not in BYTES else total
 
 
 def _matrix_side(depth: int, free: list[int], narrow_side: int | None) -> int:
@@ -93,7 +111,6 @@ def form_of(
     summed = [i for i, axis in enumerate(axes[0]) if axis not in out_axes]
     depth = math.prod(_shape(eqn.invars[0])[i] for i in summed)
     matrix = _matrix_side(depth, free, narrow_side) if matrix_side is None else matrix_side
-    asked = eqn.params["precision"]
     return matrix, Form(
         axes=Operands(a=axes[matrix], x=axes[1 - matrix]),
         out_axes=out_axes,
@@ -101,5 +118,5 @@ def form_of(
         out_dtype=out.dtype,
         weak_type=out.weak_type,
         out_sharding=None if out.sharding.mesh.empty else out.sharding,
-        precision=Unasked.AS_IN_XLA if asked is None else canonical_precision(asked),
+        precision=_precision(eqn),
     )

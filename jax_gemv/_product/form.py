@@ -21,6 +21,8 @@ from jax_gemv._weights.codes import Leaves
 from jax_gemv._weights.formats import FLOATS
 
 KERNEL_TYPES = (*FLOATS, "complex64", "complex128")
+BYTES = ("int8", "uint8")
+"""The integer types that kernels multiply by float vectors."""
 STACK = "#"
 """The axis of `a` that `index` picks from."""
 PART = "&"

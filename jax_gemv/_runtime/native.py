@@ -15,7 +15,7 @@ _PLATFORMS = {"_cpu": "cpu", "_cuda": "CUDA", "_emulator": "cpu"}
 _REMEDIES = {
     "_cpu": "In the checkout, run `pip install .` or `make run`",
     "_cuda": "Reinstall on Linux with JAX_GEMV_CUDA=ON",
-    "_emulator": "Reinstall with JAX_GEMV_EMULATOR=ON",
+    "_emulator": "Reinstall on Linux with JAX_GEMV_EMULATOR=ON",
 }
 
 
@@ -31,8 +31,8 @@ def load(name: str) -> ModuleType:
     except ImportError as error:
         cause = "is not built" if isinstance(error, ModuleNotFoundError) else f"failed ({error})"
         raise ImportError(f"jax_gemv's {name} module {cause}. {_REMEDIES[name]}.") from error
-    for kernel in module.kernels():
-        jax.ffi.register_ffi_target(target(kernel), module.handler(), platform=_PLATFORMS[name])
+    for kernel, handler in module.handlers().items():
+        jax.ffi.register_ffi_target(target(kernel), handler, platform=_PLATFORMS[name])
     return module
 
 

@@ -40,8 +40,9 @@ T = TypeVar("T")
 
 # Lowering
 
-_FLOATS = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32, "f64": jnp.float64}
-_FLOATS |= {"complex<f32>": jnp.complex64, "complex<f64>": jnp.complex128}
+_TYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32, "f64": jnp.float64}
+_TYPES |= {"complex<f32>": jnp.complex64, "complex<f64>": jnp.complex128}
+_TYPES |= {"i8": jnp.int8, "ui8": jnp.uint8}
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,12 @@ class Conjugate:
 
 
 @dataclass(frozen=True)
-class Broadcast:
+class Respaced:
+    """A step that adds, drops or broadcasts axes."""
+
     operand: Any
-    repeated: tuple[int, ...]
-    """The result's axes along which it repeats. The others lie as in the operand."""
+    sources: tuple[int | None, ...]
+    """For each axis of the result, the operand's that it runs along. None if it has no length."""
 
 
 def _operation(value: Any, is_explicit: bool) -> Any:
@@ -86,7 +89,7 @@ def _operand(value: Any, is_explicit: bool, *names: str) -> Any:
     return value
 
 
-def producer(value: Any, is_explicit: bool) -> Transpose | FloatCast | Conjugate | Broadcast | None:
+def producer(value: Any, is_explicit: bool) -> Transpose | FloatCast | Conjugate | Respaced | None:
     """The step that makes a value of a lowering, if it is one of these.
 
     Only a rule that is registered with `cacheable=False` sees its operands' producers.
@@ -102,35 +105,42 @@ def producer(value: Any, is_explicit: bool) -> Transpose | FloatCast | Conjugate
         return Conjugate(real) if real is not None and imag is not None and real == imag else None
     if op.name == "stablehlo.transpose":
         return Transpose(op.operands[0], tuple(op.attributes["permutation"]))
-    if op.name == "stablehlo.broadcast_in_dim":
-        places, shape = list(op.attributes["broadcast_dimensions"]), value.type.shape
-        sizes = dict(zip(places, op.operands[0].type.shape, strict=True))
-        repeated = tuple(i for i, size in enumerate(shape) if size != sizes.get(i, 1))
-        return Broadcast(op.operands[0], repeated) if places == sorted(places) else None
+    if op.name in ("stablehlo.broadcast_in_dim", "stablehlo.reshape"):
+        return _respaced(op, value.type.shape)
     if op.name == "stablehlo.convert":
-        dtype = _FLOATS.get(str(op.operands[0].type.element_type))
+        dtype = _TYPES.get(str(op.operands[0].type.element_type))
         return None if dtype is None else FloatCast(op.operands[0], np.dtype(dtype))
     return None
 
 
-def _same_bytes(value: Any) -> Any:
-    """The operand of a step that moves no element, such as one that adds an axis; or None."""
-    step = producer(value, False)
-    if isinstance(step, Transpose):
-        moved = [
-            axis for axis, size in zip(step.permutation, value.type.shape, strict=True) if size != 1
-        ]
-        return step.operand if moved == sorted(moved) else None
-    if isinstance(step, Broadcast) and not step.repeated:
-        return step.operand
-    return _operand(value, False, "reshape")
+def _respaced(op: Any, shape: Sequence[int]) -> Respaced | None:
+    before = op.operands[0].type.shape
+    long = [axis for axis, size in enumerate(before) if size != 1]
+    if op.name == "stablehlo.reshape":
+        places = [axis for axis, size in enumerate(shape) if size != 1]
+        if [shape[axis] for axis in places] != [before[axis] for axis in long]:
+            return None
+    else:
+        places = [list(op.attributes["broadcast_dimensions"])[axis] for axis in long]
+    sources = dict(zip(places, long, strict=True))
+    return Respaced(op.operands[0], tuple(map(sources.get, range(len(shape)))))
 
 
 def before_reshapes(value: Any) -> tuple[Any, tuple[int, ...]]:
     """The first value of a lowering that has this one's elements in their order; and its shape."""
-    while (source := _same_bytes(value)) is not None:
-        value = source
-    return value, tuple(value.type.shape)
+    while (op := _operation(value, False)) is not None:
+        is_as_large = op.name == "stablehlo.broadcast_in_dim" and (
+            math.prod(op.operands[0].type.shape) == math.prod(value.type.shape)
+        )
+        places = list(op.attributes["broadcast_dimensions"]) if is_as_large else None
+        if op.name != "stablehlo.reshape" and (places is None or places != sorted(places)):
+            break
+        value = op.operands[0]
+    return value, shape_of(value)
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    return tuple(value.type.shape)
 
 
 def devices_to_split_over(ctx: mlir.LoweringRuleContext) -> int:

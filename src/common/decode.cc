@@ -3,15 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
-#include <type_traits>
 
+#include "common/buffers.h"
 #include "common/format_table.h"
 
 namespace jax_gemv {
 namespace {
-
-using ffi::AnyBuffer;
-using ffi::DataType;
 
 const NamedFormat& FormatNamed(std::string_view name) {
   const auto* found = std::ranges::find_if(
@@ -31,37 +28,6 @@ Structure StructureNamed(std::string_view name) {
   if (name == "hermitian") return Structure::kHermitian;
   Require(name == "gram", "unknown structure '", name, "'");
   return Structure::kGram;
-}
-
-Type TypeOf(const AnyBuffer& buffer, const char* name) {
-  switch (buffer.element_type()) {
-    case DataType::F32:
-      return Type::kF32;
-    case DataType::F64:
-      return Type::kF64;
-    case DataType::BF16:
-      return Type::kBf16;
-    case DataType::F16:
-      return Type::kF16;
-    default:
-      throw std::invalid_argument(std::string(name) + " must be f32, f64, bf16 or f16");
-  }
-}
-
-int64_t Count(const AnyBuffer& buffer) { return static_cast<int64_t>(buffer.element_count()); }
-
-template <typename T>
-T Attribute(const ffi::Dictionary& attributes, std::string_view name) {
-  // XLA's search by name is the slower, but only integers can be had by position.
-  if constexpr (std::is_integral_v<T>) {
-    for (auto entry = attributes.begin(); entry != attributes.end(); ++entry) {
-      if (!SameName(*entry, name)) continue;
-      if (const auto value = attributes.get<T>(entry); value.has_value()) return *value;
-    }
-  } else if (const auto value = attributes.get<T>(name); value.has_value()) {
-    return *value;
-  }
-  Refuse("the attribute '", name, "' is missing or has the wrong type");
 }
 
 LaunchParameters DecodeLaunch(const ffi::Dictionary& given) {
@@ -171,7 +137,8 @@ void DecodeMatrix(const AnyBuffer& a, const ffi::Dictionary& attributes, Problem
 
   int64_t weights = Count(a);
   if (IsQuantized(p.packing)) {
-    Require(a.element_type() == DataType::U8, "quantized codes must be stored as u8");
+    const bool is_signed = a.element_type() == DataType::S8 && p.packing == Packing::kInt8;
+    Require(a.element_type() == DataType::U8 || is_signed, "quantized codes must be stored as u8");
     weights *= 8 / LowBits(p.packing);
   } else if (a.element_type() == DataType::C64 || a.element_type() == DataType::C128) {
     const Packing parts = a.element_type() == DataType::C64 ? Packing::kF32 : Packing::kF64;
@@ -204,7 +171,9 @@ void DecodeScales(const AnyBuffer& a, Operands& operands, Problem& p) {
     p.scale_type = TypeOf(scales, "scales");
   }
   p.scale_row_stride = groups;
-  p.scale_matrix_stride = rows * groups;
+  const bool is_shared = shape.size() == 2 && p.format.subgroup == 0;
+  p.scale_matrix_stride = is_shared ? 0 : rows * groups;
+  p.scale_count = Count(scales);
   p.group_size = p.row_stride / groups;
   Require(p.scale_type != Type::kF64, "scales must be f32, bf16 or f16");
   Require(p.row_stride % groups == 0 && p.group_size % kBlock == 0, groups,
@@ -214,7 +183,7 @@ void DecodeScales(const AnyBuffer& a, Operands& operands, Problem& p) {
   Require(
       p.rows() <= rows && p.matrix_stride % p.row_stride == 0 &&
           p.matrix_stride / p.row_stride == rows &&
-          __int128_t{p.stack} * p.scale_matrix_stride == Count(scales) &&
+          (is_shared || __int128_t{p.stack} * p.scale_matrix_stride == Count(scales)) &&
           __int128_t{p.stack} * p.matrix_stride == __int128_t{Count(a)} * 8 / LowBits(p.packing),
       "the scales' ", rows, " rows of ", groups, " groups don't match the codes");
   if (p.format.has_offsets) {

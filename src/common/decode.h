@@ -20,19 +20,24 @@ namespace ffi = xla::ffi;
 // its buffer, and no write can change what is still to be read.
 Call Decode(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes);
 
-// Decodes the call and hands it to `run`. No exception may cross into XLA, so each becomes an
-// error.
+// No exception may cross into XLA, so each becomes an error.
 template <typename Run>
-ffi::Error Handle(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  ffi::Dictionary attributes, Run run) {
+ffi::Error Guarded(Run run) {
   try {
-    run(Decode(operands, results, attributes));
+    run();
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("jax_gemv: ") + error.what());
   } catch (const std::exception& error) {
     return ffi::Error::Internal(std::string("jax_gemv: ") + error.what());
   }
+}
+
+// Decodes the call and hands it to `run`.
+template <typename Run>
+ffi::Error Handle(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes, Run run) {
+  return Guarded([&] { run(Decode(operands, results, attributes)); });
 }
 
 }  // namespace jax_gemv

@@ -72,7 +72,8 @@ struct Problem {
   Type scale_type;      // f32, bf16 or f16, for both. Unused with `format.exponent_scales`.
   int64_t group_size;   // The weights under one of `scales`.
   int64_t scale_row_stride;
-  int64_t scale_matrix_stride;
+  int64_t scale_matrix_stride;  // 0 where the matrices share their scales.
+  int64_t scale_count;
   // Null, or a byte for every `format.subgroup` weights of `a`, in their order. With offsets it is
   // two bytes, the subscale and then the suboffset.
   const void* subscales;

@@ -1,5 +1,5 @@
 # Everything but the Python binding, so that tests/native/check can check it as a plain program.
-add_library(jax_gemv_cpu STATIC boxes.cc isa.cc product.cc sweeps.cc team.cc)
+add_library(jax_gemv_cpu STATIC attention.cc boxes.cc isa.cc product.cc sweeps.cc team.cc)
 target_link_libraries(jax_gemv_cpu PUBLIC jax_gemv_options)
 
 # Each instruction set: the one whose float kernels it shares, and its macros in kernels/target.h.
@@ -46,13 +46,13 @@ foreach(isa IN LISTS isas)
   string(TOUPPER ${isa} upper)
   set_property(SOURCE isa.cc APPEND PROPERTY COMPILE_DEFINITIONS JAX_GEMV_WITH_${upper})
   list(GET isa_${isa} 0 floats)
-  add_kernels(jax_gemv_${floats} ${floats} kernels/kernels.cc kernels/panel.cc)
+  add_kernels(jax_gemv_${floats} ${floats} kernels/kernels.cc kernels/panel.cc kernels/attention.cc)
   if(NOT isa STREQUAL portable)
     add_kernels(jax_gemv_${isa}_integers ${isa} kernels/integers.cc)
   endif()
 endforeach()
 
 if(COMMAND add_module)
-  add_module(_cpu module.cc)
+  add_module(_cpu module.cc attention_call.cc)
   target_link_libraries(_cpu PRIVATE jax_gemv_cpu)
 endif()

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "common/format_table.h"
 #include "cpu/product.h"
@@ -58,6 +59,12 @@ class Grid {
     axis = Axis(longest, keeps_step ? axis.step : std::min(step, axis.step));
   }
 
+  // Cuts the boxes down to about so many bytes of the matrix, which doesn't change the bits.
+  void Narrow(const Problem& p, int64_t bytes, int64_t least_outputs) {
+    const int64_t fitting = RoundUp(CeilDiv(8 * bytes, depth_.step * Bits(p.packing)), kBlock);
+    outputs_ = Axis(outputs_.size, std::min(outputs_.step, std::max(fitting, least_outputs)));
+  }
+
   int64_t size() const { return batch_ * vectors_.count * depth_.count * outputs_.count; }
   DotMethod method() const { return method_; }
   int64_t slices() const { return depth_.count; }
@@ -103,6 +110,49 @@ class Grid {
 // second-level cache. Smaller boxes cost little as long as they share one prepared part of x.
 constexpr int64_t kReviewedWeights = 1 << 20;
 constexpr int64_t kPreparedColumns = 16384;
+
+// Derived: a box of a matrix that several batches share stays in the second-level cache. Down the
+// columns that would take strips too narrow to read well, so there it is the third level.
+constexpr int64_t kSharedBoxBytes = 256 << 10;
+constexpr int64_t kSharedStripBytes = 2 << 20;
+constexpr int64_t kNarrowestStrip = 512;
+
+// The order of the boxes. Batches that read the same matrix, as tokens do an expert, take turns on
+// each of its boxes, so that memory is read only once. Their arithmetic stays apart, since no
+// vector's bits may depend on which others share its matrix.
+class Turns {
+ public:
+  explicit Turns(const Problem& p) {
+    if (p.index == nullptr || p.batch == 1) return;
+    std::vector<std::pair<int64_t, int64_t>> sorted(p.batch);
+    for (int64_t b = 0; b < p.batch; ++b) sorted[b] = {p.matrix(b), b};
+    std::ranges::sort(sorted);
+    const auto same = [](auto first, auto second) { return first.first == second.first; };
+    if (std::ranges::adjacent_find(sorted, same) == sorted.end()) return;
+    for (int64_t first = 0, end = 0; first < p.batch; first = end) {
+      while (end < p.batch && same(sorted[end], sorted[first])) ++end;
+      for (int64_t i = first; i < end; ++i)
+        places_.push_back({sorted[i].second, {first, end - first}});
+    }
+  }
+
+  bool any() const { return !places_.empty(); }
+
+  int64_t BoxOf(int64_t task, int64_t per_batch) const {
+    if (!any()) return task;
+    const Range sharing = places_[task / per_batch].sharing;
+    const int64_t turn = task - sharing.first * per_batch;
+    return places_[sharing.first + turn % sharing.size].batch * per_batch + turn / sharing.size;
+  }
+
+ private:
+  struct Place {
+    int64_t batch;
+    Range sharing;  // The places of all that have its matrix.
+  };
+
+  std::vector<Place> places_;
+};
 
 // What a kernel takes.
 struct Capacity {
@@ -163,6 +213,8 @@ int64_t ClearBeyondCutoffs(const Problem& p) {
 
 // One product on its way through the threads.
 struct Run {
+  int64_t BoxOf(int64_t task) const { return turns.BoxOf(task, grid.size() / problem.batch); }
+
   // Its part within the cutoff, which may be empty.
   Box At(int64_t number, void* sums) const {
     Box box = grid.At(number, sums);
@@ -197,7 +249,7 @@ struct Run {
     RunTasks(pool, threads, grid.size(), [this](Tasks& tasks) {
       Workspace& workspace = ThreadWorkspace();
       while (const auto task = tasks.Next()) {
-        const Box box = At(*task, workspace.sums);
+        const Box box = At(BoxOf(*task), workspace.sums);
         Sum(box, workspace);
         Finish(box, 1, 0, workspace);
       }
@@ -213,7 +265,7 @@ struct Run {
 
     RunTasks(pool, threads, grid.size(), [&](Tasks& tasks) {
       Workspace& workspace = ThreadWorkspace();
-      while (const auto task = tasks.Next()) Sum(box(*task), workspace);
+      while (const auto task = tasks.Next()) Sum(box(BoxOf(*task)), workspace);
     });
     const int64_t width = grid.boxes_per_slice();
     RunTasks(pool, threads, grid.size() / grid.slices(), [&](Tasks& tasks) {
@@ -227,6 +279,7 @@ struct Run {
 
   const Problem& problem;
   Grid grid;
+  const Turns& turns;
   const Routines& routines;
   SumBox sum;
   const Pool& pool;
@@ -240,7 +293,13 @@ void RunBoxes(const Call& call, Grid grid, const Routines& routines, SumBox sum,
     if (longest == 0) return;
     grid.Shorten(call.problem, longest, threads);
   }
-  const Run run{call.problem, grid, routines, sum, pool, threads};
+  const Turns turns(call.problem);
+  if (turns.any() && call.problem.transposed) {
+    grid.Narrow(call.problem, kSharedStripBytes, kNarrowestStrip);
+  } else if (turns.any()) {
+    grid.Narrow(call.problem, kSharedBoxBytes, kBlock);
+  }
+  const Run run{call.problem, grid, turns, routines, sum, pool, threads};
   grid.slices() == 1 ? run.Whole() : run.Sliced();
 }
 

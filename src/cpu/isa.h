@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/problem.h"
+#include "cpu/attention.h"
 #include "cpu/box.h"
 
 namespace jax_gemv::cpu {
@@ -39,6 +40,7 @@ struct Routines {
   void (*finish)(const Problem&, const Box&, int64_t slices, int64_t slice_bytes);
   // The wrapping sum of `count` words, read as fast as memory allows.
   uint32_t (*read)(const uint32_t* words, int64_t count);
+  const AttentionRoutines* attention;
   IntegerRoutines integers;
 };
 

@@ -2,7 +2,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string_view.h>
 
-#include "common/decode.h"
+#include "common/buffers.h"
+#include "cpu/attention_call.h"
 #include "cpu/isa.h"
 #include "cpu/processor.h"
 #include "cpu/product.h"
@@ -25,6 +26,15 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remai
   });
 }
 
+ffi::Error Attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
+  return Guarded([&] {
+    const Attention a = CheckedAttention(operands, results, attributes);
+    const auto threads = Attribute<int64_t>(attributes, "threads");
+    RunAttention(a, threads, CurrentIsa().routines, Borrow(pool, a.slots));
+  });
+}
+
 // For timing: its result is its first operand, in place, but only once the others are ready.
 ffi::Error After(ffi::RemainingArgs /*operands*/, ffi::RemainingRets /*results*/) {
   return ffi::Error::Success();
@@ -42,6 +52,10 @@ XLA_FFI_DEFINE_HANDLER(
     kProduct, Product,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 
+XLA_FFI_DEFINE_HANDLER(
+    kAttend, Attend,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+
 XLA_FFI_DEFINE_HANDLER(kAfter, After, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER(kRead, Read,
@@ -53,6 +67,13 @@ XLA_FFI_DEFINE_HANDLER(kRead, Read,
 
 nb::capsule Capsule(XLA_FFI_Handler* handler) {
   return nb::capsule(reinterpret_cast<void*>(handler));
+}
+
+nb::dict Handlers() {
+  nb::dict handlers;
+  for (const Kernel& kernel : kKernels) handlers[nb::cast(kernel.name)] = Capsule(kProduct);
+  handlers["cpu_attention"] = Capsule(kAttend);
+  return handlers;
 }
 
 nb::dict TimingHandlers() {
@@ -72,14 +93,14 @@ nb::list Names(const Entries& entries) {
 nb::dict LaunchCountsByName() {
   nb::dict by_name;
   const auto counts = LaunchCounts();
-  for (size_t i = 0; i < counts.size(); ++i) by_name[nb::cast(kKernels[i].name)] = counts[i];
+  for (size_t i = 0; i < counts.size(); ++i) by_name[nb::cast(kKernelNames[i])] = counts[i];
   return by_name;
 }
 
 }  // namespace
 
 NB_MODULE(_cpu, m) {
-  m.def("handler", [] { return Capsule(kProduct); });
+  m.def("handlers", Handlers);
   m.def("timing_handlers", TimingHandlers);
   m.def("kernels", [] { return Names(kKernels); });
   m.def("launch_counts", LaunchCountsByName);

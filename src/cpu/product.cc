@@ -6,7 +6,7 @@
 namespace jax_gemv::cpu {
 namespace {
 
-std::array<std::atomic<int64_t>, kKernels.size()> launch_counts;
+std::array<std::atomic<int64_t>, kKernelNames.size()> launch_counts;
 
 }  // namespace
 
@@ -17,11 +17,17 @@ void RunProduct(const Call& call, const Routines& routines, const Pool& pool) {
   const int64_t threads = call.launch["threads"];
   Require(threads >= 1, "threads must be at least 1, not ", threads);
   kernel->run(call, routines, pool);
-  launch_counts[kernel - kKernels.begin()].fetch_add(1, std::memory_order_relaxed);
+  CountLaunch(kernel->name);
 }
 
-std::array<int64_t, kKernels.size()> LaunchCounts() {
-  std::array<int64_t, kKernels.size()> counts{};
+void CountLaunch(std::string_view kernel) {
+  const auto is_it = [&](std::string_view name) { return SameName(name, kernel); };
+  const auto number = std::ranges::find_if(kKernelNames, is_it) - kKernelNames.begin();
+  launch_counts.at(number).fetch_add(1, std::memory_order_relaxed);
+}
+
+std::array<int64_t, kKernelNames.size()> LaunchCounts() {
+  std::array<int64_t, kKernelNames.size()> counts{};
   std::copy(launch_counts.begin(), launch_counts.end(), counts.begin());
   return counts;
 }

@@ -37,8 +37,17 @@ inline constexpr std::array kKernels{
 // Runs the kernel that the call names.
 Runner RunProduct;
 
-// How often each of `kKernels` has run.
-std::array<int64_t, kKernels.size()> LaunchCounts();
+// In attention.cc.
+void RunAttention(const Attention&, int64_t threads, const Routines&, const Pool&);
+
+// Those of `kKernels`, and then the kernels that take no `Call`.
+inline constexpr std::array<std::string_view, 6> kKernelNames{
+    "cpu_dot", "cpu_axpy", "cpu_panel", "cpu_symmetric", "cpu_gram", "cpu_attention"};
+
+void CountLaunch(std::string_view kernel);
+
+// How often each of `kKernelNames` has run.
+std::array<int64_t, kKernelNames.size()> LaunchCounts();
 
 // The wrapping sum of the words. Products are measured against its speed.
 uint32_t StreamingRead(std::span<const uint32_t> words, const Routines& routines, const Pool& pool);

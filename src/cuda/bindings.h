@@ -12,7 +12,14 @@ namespace jax_gemv::cuda {
 
 namespace nb = nanobind;
 
-inline void BindKernels(nb::module_& module) {
+// `handler` makes what `jax.ffi.register_ffi_target` takes.
+template <typename Handler>
+void BindKernels(nb::module_& module, Handler handler) {
+  module.def("handlers", [handler] {
+    nb::dict handlers;
+    for (const std::string& name : KernelNames()) handlers[name.c_str()] = handler();
+    return handlers;
+  });
   module.def("kernels", KernelNames);
   module.def("launch_counts", LaunchCounts);
 }

@@ -29,7 +29,7 @@ Call MapToDevice(Call call) {
   if (call.scratch != nullptr) std::memset(call.scratch, kPoison, call.scratch_bytes);
   Problem& p = call.problem;
   const int64_t results = p.batch * p.vectors * p.outputs;
-  const int64_t scales = p.stack * p.scale_matrix_stride * p.scale_bytes();
+  const int64_t scales = p.scale_count * p.scale_bytes();
   const int64_t scalars = ((p.batch * p.vectors - 1) * p.scalar_stride + 1) * Bytes(p.sum_type);
   map("a", p.a, Weights(p) * LowBits(p.packing) / 8);
   map("high_bits", p.high_bits, Weights(p) * HighBits(p.packing) / 8);

@@ -78,8 +78,7 @@ nb::dict TakeRecord() {
 }  // namespace
 
 NB_MODULE(_emulator, module) {
-  cuda::BindKernels(module);
-  module.def("handler", [] { return nb::capsule(reinterpret_cast<void*>(kHandler)); });
+  cuda::BindKernels(module, [] { return nb::capsule(reinterpret_cast<void*>(kHandler)); });
   module.def("set_device", SetDevice, nb::arg("properties"));
   module.def("set_warp_order", SetWarpOrder, nb::arg("order"), nb::arg("seed") = 0);
   module.def("take_record", TakeRecord);

@@ -51,7 +51,7 @@ def test_every_method_is_offered_and_integers_come_first_for_one_vector(isa, for
         {"outputs": 7.0},
         {"depth": 48},
         {"depth": 32},
-        {"method": LATE_SCALE},
+        {"method": INTEGER + 1},
         {"lanes": 1},
     ],
     ids=str,
@@ -91,3 +91,10 @@ def test_a_method_that_the_instruction_set_lacks_is_still_right(isa, format, rng
     with isa.active(), isa.runs("cpu_dot"):
         for method in (FLOAT, LATE_SCALE, INTEGER):
             product.check(product.compiled("cpu_dot", FITTING | {"method": method})())
+
+
+@pytest.mark.parametrize("threads", [8, 16])
+def test_each_of_many_threads_gets_several_boxes_of_a_decoders_matrix(threads):
+    problem = problem_of("bfloat16", 3072, 576)
+    params = candidates(problem, Cpu("avx2", threads))[0].launch.params
+    assert params["threads"] == threads and 3072 / params["outputs"] >= 3 * threads

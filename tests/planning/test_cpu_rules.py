@@ -18,7 +18,7 @@ from jax_gemv._runtime import native
 from jax_gemv._runtime.devices import Cpu
 from jax_gemv._runtime.native import xla_has_amx
 
-ISAS = ("portable", "avx2", "avx512")
+ISAS = ("portable", "avx2", "avx512", "neon")
 
 
 @pytest.mark.parametrize("isa", ISAS)

@@ -80,3 +80,42 @@ def test_lowering_for_a_device_that_is_absent(platform_name, target):
     assert (
         target in jax.jit(matvec).trace(a, x).lower(lowering_platforms=(platform_name,)).as_text()
     )
+
+
+SHAPE = (3, 4, 2048, 64)
+NEW_AXES = {
+    "None": lambda cache: cache[:, None],
+    "expand_dims": lambda cache: jnp.expand_dims(cache, 1),
+    "broadcast_to": lambda cache: jnp.broadcast_to(cache[:, None], SHAPE),
+    "broadcast_in_dim": lambda cache: jax.lax.broadcast_in_dim(cache, SHAPE, (0, 2, 3)),
+    "there and back": lambda cache: cache[None, :, :, None].squeeze((0, 3))[:, None],
+    "a moved unit axis": lambda cache: cache[None].swapaxes(0, 1),
+    "before a cast": lambda cache: cache[:, None].astype(f32),
+    "before a transpose": lambda cache: jnp.broadcast_to(cache[:, None], SHAPE).mT.mT,
+}
+
+
+@pytest.mark.parametrize("name", NEW_AXES)
+def test_new_axes_on_a_cache_that_was_just_updated_copy_nothing(cpu, rng, name):
+    def step(cache, key, slot, q):
+        cache = jax.lax.dynamic_update_slice(cache, key, (0, slot, 0))
+        return matvec(NEW_AXES[name](cache), q), cache
+
+    cache, key = normal(rng, (3, 2048, 64), "float16"), normal(rng, (3, 1, 64), "float16")
+    args = jnp.asarray(cache), key, 7, normal(rng, (3, 4, 64))
+    compiled = jax.jit(step, donate_argnums=0).lower(*args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < cache.nbytes / 4
+    cache[:, 7:8] = key
+    with cpu.runs("cpu_dot"):
+        oracle.assert_matvec(np.asarray(compiled(*args)[0]), cache[:, None], args[-1])
+
+
+@pytest.mark.parametrize("axes", [(0, 2), (0, 1), (1, 2)])
+def test_a_broadcast_along_any_axis_gives_the_right_product(platform, rng, axes):
+    a, shape = normal(rng, (40, 40), bf16), (40, 40, 40)
+    whole = np.broadcast_to(np.expand_dims(a, 3 - sum(axes)), shape)
+    for x in (normal(rng, (40, 40)), normal(rng, 40)):
+        got = platform.on_kernels(
+            lambda a, x: matvec(jax.lax.broadcast_in_dim(a, shape, axes), x), a, x
+        )
+        oracle.assert_matvec(got, whole, x)

@@ -1,6 +1,7 @@
 """Loading the extension modules, and what happens when one can't serve."""
 
 import shutil
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -58,6 +59,7 @@ if threads == 1:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 os.sched_getaffinity = lambda pid: range(threads)
 import hashlib, jax, numpy as np, jax_gemv
+jax_gemv._runtime.cores.quota = lambda: None
 from jax_gemv._planning.heuristic import candidates
 jax.config.update("jax_num_cpu_devices", threads)
 a = np.random.default_rng(0).standard_normal((1500, 3000), np.float32)
@@ -71,6 +73,7 @@ print(hashlib.sha256(np.concatenate(jax.jit(fn)(a))).hexdigest())
 """
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="pins a process to a core")
 @pytest.mark.thorough
 def test_a_process_pinned_to_one_core_gives_the_bits_of_five_threads():
     one, five = (python("-c", THREADS, threads).stdout.splitlines() for threads in (1, 5))
@@ -99,6 +102,7 @@ for calls in (5_000, 50_000):
 """
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ru_maxrss in kB")
 @pytest.mark.thorough
 def test_100_000_calls_do_not_grow_the_process():
     (before, first), (after, calls) = (

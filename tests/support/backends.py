@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import sys
 
 import jax
 import numpy as np
@@ -37,6 +38,8 @@ class Backend:
     @contextlib.contextmanager
     def active(self):
         """Products on NumPy arrays run on this back end."""
+        if self.is_cuda and sys.platform != "linux":
+            pytest.skip("the CUDA module and its emulator need Linux")
         try:
             native.load(self.module)
         except ImportError as error:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, primitives
 
-from jax_gemv._accelerate.rewriting import when_to_defer
+from jax_gemv._accelerate.rewriting import scanned_caches, when_to_defer
 from jax_gemv._accelerate.rewriting.body import Body, Stage
 from jax_gemv._accelerate.rewriting.scope import Scope
 from jax_gemv._accelerate.views.view import View, Views
@@ -58,7 +58,12 @@ def _enter(
 def cross(eqn: JaxprEqn, scope: Scope) -> None:
     """Adds `eqn` to `scope`, with any jaxprs that it holds rewritten."""
     if eqn.primitive is lax.scan_p:
-        _scan(eqn, scope)
+        # A derivative would keep each step's carry, so a cache is carried only once none can come.
+        stage, caches = scope.rewriter.stage, scanned_caches.find(eqn)
+        if caches and stage is Stage.FINAL:
+            _scan(scanned_caches.carried(eqn, caches, scope), scope)
+        elif not (caches and stage is Stage.TRACED and when_to_defer.defer(eqn, scope)):
+            _scan(eqn, scope)
     elif (regions := jax_internals.regions(eqn)) is not None:
         _regions(eqn, regions, scope)
     else:
@@ -97,10 +102,6 @@ def _add_views(scope: Scope, outvars: Sequence[Var], views: Sequence[View | None
     scope.views |= {var: view for var, view in zip(outvars, views, strict=True) if view}
 
 
-def _numbers(length: int) -> jax.Array:
-    return lax.iota(np.int32, length)
-
-
 def _scan(eqn: JaxprEqn, scope: Scope) -> None:
     """Each slice of a stack is a pick, by the step's number: the scan would copy it out."""
     consts, carries, stacks = jax_internals.scan_operands(eqn)
@@ -117,7 +118,8 @@ def _scan(eqn: JaxprEqn, scope: Scope) -> None:
 
     # A slice that is stacked again, as a derivative's residuals are, is a view of its stack.
     outputs = body.views_outside(invariant)[len(carries) :]
-    restacked = [v.stacked() if v and v.picks and v.picks[-1] is step else None for v in outputs]
+    slices = [v if v and v.has_whole_matrices and v.picks else None for v in outputs]
+    restacked = [v.stacked() if v and v.picks[-1] is step else None for v in slices]
     _add_views(scope, eqn.outvars[len(carries) :], restacked)
     if not body.changed:
         scope.eqns.append(eqn)
@@ -128,9 +130,7 @@ def _scan(eqn: JaxprEqn, scope: Scope) -> None:
     counted = [i for i in entered.kept if everything[i] is step]
     operands: list[Any] = [everything[i] for i in inputs]
     if counted:
-        length = eqn.params["length"]
-        operands.append(Var(jax.core.ShapedArray((length,), np.dtype(np.int32))))
-        scope.emit(eqn.replace(outvars=operands[-1:]), _numbers, length)
+        operands.append(scanned_caches.numbers(eqn, scope))
     first = sum(i in invariant for i in inputs)
     groups = operands[:first], carries, operands[first + len(carries) :]
     scope.eqns.append(jax_internals.with_scan_operands(eqn, body.taking(inputs + counted), *groups))

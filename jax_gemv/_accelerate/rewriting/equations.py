@@ -6,17 +6,18 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_gemv._accelerate.rewriting import control_flow, gram_pairs, when_to_defer
+from jax_gemv._accelerate.rewriting import control_flow, experts, gram_pairs, when_to_defer
 from jax_gemv._accelerate.rewriting.body import Body, Stage
 from jax_gemv._accelerate.rewriting.deferred_call import deferred_p
 from jax_gemv._accelerate.rewriting.mixed_scaling import Joined
 from jax_gemv._accelerate.rewriting.rewriter import OnUse, Rewriter
-from jax_gemv._accelerate.rewriting.scope import Scope
-from jax_gemv._accelerate.views import lookups, products, steps
+from jax_gemv._accelerate.rewriting.scope import Scope, inlined
+from jax_gemv._accelerate.views import layered, lookups, products, steps
 from jax_gemv._accelerate.views.lookups import Lookup
 from jax_gemv._accelerate.views.view import View, Views
+from jax_gemv._composites.attention.operation import Attention
 from jax_gemv._composites.composite import composite_p
-from jax_gemv._product.dot_equation import form_of, is_small_side, vectors_dtype
+from jax_gemv._product.dot_equation import MOST_VECTORS, form_of, is_small_side, vectors_dtype
 from jax_gemv._product.explaining.untaken import untaken_p, untaken_plan
 from jax_gemv._product.form import WEIGHTS, Form, Operands
 from jax_gemv._product.primitive import product_p
@@ -28,7 +29,6 @@ from jax_gemv._util.jax_internals import in_name_scope, opened, with_body
 from jax_gemv._weights.dequantization import dequantized_structure
 
 _LOOKUPS = (lax.gather_p, lax.dynamic_slice_p, lax.slice_p)
-_OTHER_PRODUCTS = ("ragged_dot_general", "conv_general_dilated")
 _UPDATES = (lax.dynamic_update_slice_p, lax.scatter_p, lax.scatter_add_p)
 
 
@@ -43,13 +43,10 @@ def _rewrite(rewriter: Rewriter, original: Any, views: Views, extras: list[Var])
     known |= dict(zip(jaxpr.invars, views.attach(inputs), strict=False))
     scope = Scope(rewriter, {var: view for var, view in known.items() if view is not None})
     # XLA would copy a whole stack that is updated in place while a product has yet to read it.
-    updated = {id(eqn.invars[0]) for eqn in jaxpr.eqns if eqn.primitive in _UPDATES}
+    scope.updated = {id(eqn.invars[0]) for eqn in jaxpr.eqns if eqn.primitive in _UPDATES}
     joined = Joined(jaxpr.eqns, jaxpr.outvars)
     for eqn in joined.eqns:
-        view = steps.follow(eqn, scope.view_of)
-        if view is not None and not (view.picks and id(view.source) in updated):
-            scope.views[eqn.outvars[0]] = view
-        _add(eqn, scope)
+        _follow(eqn, scope)
     eqns, used = scope.needed(jaxpr.outvars)
     if (fused := gram_pairs.fuse(eqns, jaxpr.outvars, scope)) is not None:
         eqns = scope.eqns = fused
@@ -60,6 +57,18 @@ def _rewrite(rewriter: Rewriter, original: Any, views: Views, extras: list[Var])
     return Body(rewritten, changed, [var in used for var in inputs], outputs)
 
 
+def _follow(eqn: JaxprEqn, scope: Scope) -> None:
+    """Notes the result of `eqn` as a view, if it is one, and adds `eqn`."""
+    if experts.is_small_gather(eqn):
+        for step in inlined(opened(eqn.params["jaxpr"]), eqn.invars, eqn):
+            _follow(step, scope)
+        return
+    view = steps.follow(eqn, scope.view_of) or experts.follow(eqn, scope)
+    if view is not None and not (view.picks and id(view.source) in scope.updated):
+        scope.views[eqn.outvars[0]] = view
+    _add(eqn, scope)
+
+
 def _add(eqn: JaxprEqn, scope: Scope) -> None:
     """Adds `eqn`, or what takes its place, to `scope`."""
     if eqn.primitive is lax.dot_general_p:
@@ -67,8 +76,10 @@ def _add(eqn: JaxprEqn, scope: Scope) -> None:
     elif eqn.primitive is product_p:
         _product(eqn, scope)
     elif eqn.primitive is composite_p:
-        _composite(eqn, scope)
-    elif eqn.primitive.name in _OTHER_PRODUCTS:
+        (_attention if isinstance(eqn.params["op"], Attention) else _composite)(eqn, scope)
+    elif eqn.primitive.name == "ragged_dot_general":
+        _ragged_dot(eqn, scope)
+    elif eqn.primitive is lax.conv_general_dilated_p:
         _leave_alone(eqn, scope, f"no kernel computes a {eqn.primitive.name}")
     elif eqn.primitive is deferred_p:  # From an `accelerate` inside this one.
         _add(eqn.params["call"].equation(eqn), scope)
@@ -147,9 +158,46 @@ def _composite(eqn: JaxprEqn, scope: Scope) -> None:
         scope.eqns.append(eqn)
         return
     for step in scope.traced(eqn, type(op).expand, op, *eqn.invars):
-        if (view := steps.follow(step, scope.view_of)) is not None:
-            scope.views[step.outvars[0]] = view
-        _add(step, scope)
+        _follow(step, scope)
+
+
+def _attention(eqn: JaxprEqn, scope: Scope) -> None:
+    """Keys and values that are one layer of their stacks are read there."""
+    op = eqn.params["op"]
+    inputs = op.inputs(eqn.invars)
+    layers = [scope.view_of(inputs.key), scope.view_of(inputs.value)]
+    if inputs.index is None and not _is_sharded(eqn) and all(map(layered.is_layer, layers)):
+        if scope.rewriter.stage is Stage.FINAL:
+            others = inputs._replace(key=None, value=None)
+            scope.emit(eqn, layered.attend_to_layers, op, *layers, others)
+            return
+        if scope.rewriter.stage is Stage.TRACED and when_to_defer.defer(eqn, scope):
+            return
+    scope.eqns.append(eqn)
+
+
+def _ragged_dot(eqn: JaxprEqn, scope: Scope) -> None:
+    view, axis = scope.view_of(eqn.invars[1]), experts.ragged_axis(eqn)
+    if view is None or axis is None or not steps.can_be_viewed(eqn.invars[0]) or _is_sharded(eqn):
+        return _leave_alone(eqn, scope, "only a plain ragged_dot, on one device, is taken")
+    if (
+        not view.is_quantized
+        and jax.default_backend() != "cpu"
+        and _aval(eqn.invars[0]).shape[0] > MOST_VECTORS
+    ):
+        return _leave_alone(eqn, scope, f"with over {MOST_VECTORS} rows, a GPU's own is faster")
+    trial = Scope(scope.rewriter.at(Stage.FINAL), dict(scope.views))
+    static = axis, eqn.params["precision"], _aval(eqn.outvars[0]).dtype
+    for step in trial.traced(eqn, experts.ragged_as_picks, static, *eqn.invars):
+        _follow(step, trial)
+    forms = [step.params["form"] for step in trial.eqns if step.primitive is product_p]
+    if id(view.source) in scope.updated or not any(form.axes.index is not None for form in forms):
+        return _leave_alone(eqn, scope, "no kernel can read its matrices where they lie")
+    # The gradient of the picks would hold a matrix for each row.
+    if scope.rewriter.stage is not Stage.FINAL and when_to_defer.defer(eqn, scope, is_opaque=True):
+        return None
+    scope.eqns, scope.views = scope.eqns + trial.eqns, trial.views
+    return None
 
 
 def _read(eqn: JaxprEqn, scope: Scope, view: View | None, form: Form, others: Operands) -> bool:
@@ -205,7 +253,7 @@ def _aval(atom: Any) -> Any:
 
 def _is_narrow_weight(view: View) -> bool:
     """Whether XLA on a CPU would write it out in f32 for a product with many vectors."""
-    return view.is_argument and not view.is_quantized and _aval(view.source).dtype.itemsize == 2
+    return view.is_argument and not view.is_quantized and _aval(view.source).dtype.itemsize <= 2
 
 
 def _is_sharded(eqn: JaxprEqn) -> bool:

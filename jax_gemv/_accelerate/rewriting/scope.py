@@ -28,6 +28,8 @@ class Scope:
         self.rewriter = rewriter
         self.views = views
         self.eqns: list[JaxprEqn] = []
+        self.updated: set[int] = set()
+        """The `id`s of the variables that the jaxpr updates in place."""
 
     def view_of(self, atom: Any) -> View | None:
         if not can_be_viewed(atom):

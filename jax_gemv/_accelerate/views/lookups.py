@@ -48,7 +48,7 @@ class Lookup(NamedTuple):
 
 def can_look_up(view: View, axis: int) -> bool:
     along, count = view.source_axis(axis), len(view.picks)
-    if along is None or any(piece.axis < 0 for piece in view.pieces):
+    if along is None or any(piece.axis < 0 for piece in view.pieces) or not view.has_whole_matrices:
         return False
     if not view.is_quantized:
         return True

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Literal
 
 from jax_gemv._accelerate.views.view import (
@@ -31,6 +32,7 @@ from jax_gemv._product.form import (
     Form,
     Operands,
     align,
+    counting,
     letters,
     sum_dtype,
     without,
@@ -62,12 +64,65 @@ def summed_pieces(view: View, form: Form) -> set[Piece]:
     return {piece for name, own in pairs if name not in form.out_axes for piece in own}
 
 
+def _cut_letter(view: View, form: Form) -> str | None:
+    """That of the part, if a product on the whole matrices has the results that are wanted."""
+    named = list(zip(form.axes.a, view.axes, strict=True))
+    cut = [(name, own) for name, own in named if any(p.axis == view.cut for p in own)]
+    picks = [(name, own) for name, own in named if any(p.axis < 0 for p in own)]
+    if len(cut) != 1 or any(len(own) != 1 for _, own in cut + picks):
+        return None
+    is_bare = not form.axes.group((*EPILOGUE, *SELECTION)) and not form.kernel and not form.symmetry
+    is_kept = all(name in form.out_axes for name, _ in cut + picks)
+    return cut[0][0] if is_bare and is_kept and cut[0][0] not in form.axes.x else None
+
+
+def _uncut(view: View, form: Form) -> tuple[View, Form]:
+    """The same product, on the whole of the matrices that the view has a part of."""
+    assert view.cut is not None
+    letter, size = _cut_letter(view, form), view.source_shape[view.cut]
+    named = zip(form.axes.a, view.axes, strict=True)
+    axes = tuple((Piece(view.cut, 1, size),) if name == letter else own for name, own in named)
+    sizes = zip(form.out_axes, form.out_shape, strict=True)
+    shape = tuple(size if name == letter else own for name, own in sizes)
+    return view.replace(axes=axes, start=None, cut=None), form.replace(out_shape=shape)
+
+
+def _read_part(form: Form, view: View, others: Operands) -> jax.Array:
+    whole, whole_form = _uncut(view, form)
+    out, letter = read(whole_form, whole, others), _cut_letter(view, form) or ""
+    axis = form.out_axes.index(letter)
+    start = clamped(view.start, out.shape[axis] - form.out_shape[axis])
+    if start.size == 1:
+        return lax.dynamic_slice_in_dim(out, start.reshape(()), form.out_shape[axis], axis)
+    named = zip(view.axes, form.axes.a, strict=True)
+    picks = sorted(((own[0].axis, -own[0].stride, own[0].size, name) for own, name in named if own))
+    picks = [each for each in picks if each[0] < 0]
+    axes = "".join(name for *_, name in picks)
+    start = align(start.reshape([size for *_, size, _ in picks]), axes, form.out_axes)
+    places = start + counting(form.out_shape[axis], letter, form.out_axes)
+    return jnp.take_along_axis(out, places, axis, mode="clip")
+
+
+def _with_nan_beyond(view: View, form: Form, others: Operands) -> tuple[Form, Operands]:
+    """A vector turns to NaN where the last pick is out of bounds, as its matrix would."""
+    if not view.fills:
+        return form, others
+    pick, size = view.picks[-1], view.source_shape[len(view.picks) - 1]
+    is_inside = (clamped(pick, size - 1).astype(pick.dtype) == pick).reshape(others.index.shape)
+    axes = without(form.axes.index, form.axes.x) + form.axes.x
+    factor = jnp.where(is_inside, 1, np.nan).astype(others.x.dtype)
+    x = align(others.x, form.axes.x, axes) * align(factor, form.axes.index, axes)
+    return form.with_axes(x=axes), others._replace(x=x)
+
+
 def can_read(view: View, form: Form, is_sharded: bool) -> bool:
     """Whether `read` can compute the product that `form` describes for the real array."""
     has_scalars = bool(form.axes.group((*EPILOGUE, *GAINS)))
     if (view.picks and form.axes.index is not None) or (view.is_scaled and has_scalars):
         return False
-    if not is_transpose(view):
+    if view.cut is not None:
+        return _cut_letter(view, form) is not None and can_read(*_uncut(view, form), is_sharded)
+    if not is_transpose(view) or view.fills:
         is_bare = not has_scalars and not form.axes.group(SELECTION)
         if is_sharded or not is_bare or form.kernel:
             return False
@@ -100,6 +155,8 @@ def _is_real(atom: Any) -> bool:
 
 def read(form: Form, view: View, others: Operands) -> jax.Array:
     """The product of `form`, with `view` as its matrix. `others` has the remaining operands."""
+    if view.cut is not None:
+        return _read_part(form, view, others)
     view = without_gradients(view)
     view = view.conjugate() if form.conjugated else view
     is_complex = not view.is_quantized and jnp.iscomplexobj(view.source)
@@ -116,9 +173,7 @@ def read(form: Form, view: View, others: Operands) -> jax.Array:
     return -out if view.negated else out
 
 
-def _flat_stack(
-    stack: Any, shape: tuple[int, ...], picks: tuple[Any, ...]
-) -> tuple[Any, jax.Array]:
+def flat_stack(stack: Any, shape: tuple[int, ...], picks: tuple[Any, ...]) -> tuple[Any, jax.Array]:
     """`stack` with the axes that `picks` index made one, and the index along that."""
     index = clamped(picks[0], shape[0] - 1)
     for pick, size in zip(picks[1:], shape[1:], strict=False):
@@ -127,7 +182,8 @@ def _flat_stack(
     return jax.tree.map(lambda leaf: leaf.reshape(size, *leaf.shape[count:]), stack), index
 
 
-def _product(form: Form, source: Any, axes: str, others: Operands) -> jax.Array:
+def _product(form: Form, view: View, source: Any, axes: str, others: Operands) -> jax.Array:
+    form, others = _with_nan_beyond(view, form, others)
     leaves, named, format = arguments.weights(source, axes)
     return product(others._replace(**leaves), form.with_axes(**named).replace(format=format))
 
@@ -136,10 +192,10 @@ def _read_transpose(form: Form, view: View, others: Operands) -> jax.Array:
     order = np.argsort([own[0].axis for own in view.axes])
     source, axes = view.source, "".join(form.axes.a[axis] for axis in order)
     if view.picks:
-        source, index = _flat_stack(source, view.source_shape, view.picks)
+        source, index = flat_stack(source, view.source_shape, view.picks)
         axes, form = STACK + axes, form.with_axes(index="")
         others = others._replace(index=index.reshape(()))
-    return _product(form, source, axes, others)
+    return _product(form, view, source, axes, others)
 
 
 def _read_pieces(form: Form, view: View, others: Operands) -> jax.Array:
@@ -174,7 +230,7 @@ def _read_pieces(form: Form, view: View, others: Operands) -> jax.Array:
     source, stack, index_axes = view.source, "", None
     axes = "".join(name[run[0]] for run in runs if run[0].axis >= 0)
     if view.picks:
-        source, index = _flat_stack(source, view.source_shape, view.picks)
+        source, index = flat_stack(source, view.source_shape, view.picks)
         stack, index_axes = STACK, without("".join(members), axes)
         others = others._replace(index=index.reshape(shape(index_axes, run_sizes)))
     front = (*source.shape[: len(stack)], *shape(axes, run_sizes))
@@ -187,14 +243,15 @@ def _read_pieces(form: Form, view: View, others: Operands) -> jax.Array:
     by_runs = form.with_axes(x=x_axes, index=index_axes).replace(
         out_axes=out_axes, out_shape=shape(out_axes, run_sizes), out_sharding=None
     )
-    out, out_pieces = _product(by_runs, source, stack + axes, others), spelled(out_axes, members)
+    out = _product(by_runs, view, source, stack + axes, others)
+    out_pieces = spelled(out_axes, members)
     out = align(out.reshape(shape(out_pieces, sizes)), out_pieces, spelled(form.out_axes, parts))
     return jnp.reshape(out, form.out_shape)
 
 
 def read_leaves(form: Form, view: View, others: Operands) -> jax.Array:
     """As `read`, for a quantized `form`, whose leaves are picked from those that `view` lists."""
-    stacks, index = _flat_stack(without_gradients(view).source, view.source_shape, view.picks)
+    stacks, index = flat_stack(without_gradients(view).source, view.source_shape, view.picks)
     named = dict(zip(form.axes.group(WEIGHTS), stacks, strict=True))
     form = form.with_axes(index="", **dict.fromkeys(named, STACK + form.axes.a))
     return product(others._replace(index=index.reshape(()), **named), form)

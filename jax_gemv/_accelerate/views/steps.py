@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, primitives
 
 from jax_gemv._accelerate.views.lookups import Lookup
 from jax_gemv._accelerate.views.view import Scaling, View, whole_axes
-from jax_gemv._product.form import GAINS, KERNEL_TYPES
+from jax_gemv._product.form import BYTES, GAINS, KERNEL_TYPES
 from jax_gemv._product.lowering.folding import cast_can_be_skipped
 from jax_gemv._product.sharding.explicit import explicit_axes
 from jax_gemv._weights.formats import FLOATS
@@ -53,7 +53,7 @@ def _reshape(view: View, eqn: JaxprEqn) -> View | None:
 def _cast(view: View, eqn: JaxprEqn) -> View | None:
     """Dequantized weights may be narrowed too: that rounding is far finer than their own."""
     dtype = _aval(eqn.outvars[0]).dtype
-    if view.dtype.name not in KERNEL_TYPES or dtype.name not in KERNEL_TYPES:
+    if view.dtype.name not in (*BYTES, *KERNEL_TYPES) or dtype.name not in KERNEL_TYPES:
         return None
     is_undone = not view.is_quantized and not view.scalars and dtype == _aval(view.source).dtype
     is_coarse = (view.is_quantized or view.label is not None) and view.dtype.kind != "c"
@@ -90,19 +90,10 @@ def _pick(view: View, eqn: JaxprEqn) -> View | None:
     lookup = Lookup.of(eqn)
     if lookup is None or lookup.length != 1:
         return None
-    if eqn.primitive is not lax.gather_p:
-        picked = view.picked(lookup.axis, lookup.start)
-        if picked is None:
-            return None
-        return picked.replace(axes=(*picked.axes[: lookup.axis], (), *picked.axes[lookup.axis :]))
-    indices, out = _aval(lookup.start), _aval(eqn.outvars[0])
-    is_in_front = all(i >= indices.ndim - 1 for i in eqn.params["dimension_numbers"].offset_dims)
-    if lookup.fills or indices.shape[-1] != 1 or not is_in_front:
+    picked = view.picked(lookup.axis, lookup.start)
+    if picked is None:
         return None
-    picked = view.picked(lookup.axis, lookup.start, indices.shape)
-    return (
-        None if picked is None or explicit_axes(out.sharding.mesh) else picked.reshaped(out.shape)
-    )
+    return picked.replace(axes=(*picked.axes[: lookup.axis], (), *picked.axes[lookup.axis :]))
 
 
 _STEPS: dict[Primitive, Callable[[View, JaxprEqn], View | None]] = {
@@ -120,7 +111,6 @@ _STEPS: dict[Primitive, Callable[[View, JaxprEqn], View | None]] = {
     primitives.stop_gradient_p: _freeze,
     lax.slice_p: _pick,
     lax.dynamic_slice_p: _pick,
-    lax.gather_p: _pick,
 }
 
 

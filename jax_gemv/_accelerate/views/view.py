@@ -60,6 +60,12 @@ class View:
     """Whether the source is in memory anyway, so that to read it late costs nothing."""
     picks: tuple[Any, ...] = ()
     """Indices of the source's leading axes, which are clamped."""
+    fills: bool = field(metadata=_STATIC, default=False)
+    """Whether the last pick gives NaN instead, where it is out of bounds."""
+    start: Any = None
+    """For each of the last pick's matrices, where its part along the axis `cut` begins."""
+    cut: int | None = field(metadata=_STATIC, default=None)
+    """The source's axis of which the view has only a part. Its piece then has that part's size."""
     scalars: tuple[Any, ...] = ()
     scalings: tuple[Scaling, ...] = field(metadata=_STATIC, default=())
     conjugated: bool = field(metadata=_STATIC, default=False)
@@ -96,10 +102,17 @@ class View:
         return self.negated or bool(self.scalars)
 
     @property
+    def has_whole_matrices(self) -> bool:
+        """Whether its picks give nothing but the source's own matrices, and all of each."""
+        return not self.fills and self.cut is None
+
+    @property
     def is_bare_pick(self) -> bool:
         """Whether it is `source[picks]` for scalar picks of an array, up to `stop_gradient`."""
         count = len(self.picks)
         if not count or self.is_quantized or self.is_scaled or self.conjugated:
+            return False
+        if not self.has_whole_matrices:
             return False
         is_in_order = self.axes == whole_axes(self.source_shape[count:], first=count)
         return is_in_order and self.dtype == self.source.aval.dtype
@@ -146,7 +159,7 @@ class View:
         is_next = self.source_axis(axis) == len(self.picks)
         if not is_next or len(self.source_shape) - len(self.picks) < 3:
             return None
-        if any(piece.axis < 0 for piece in self.pieces):
+        if any(piece.axis < 0 for piece in self.pieces) or not self.has_whole_matrices:
             return None
         own = whole_axes(index_shape, first=-len(index_shape))
         own = tuple(pieces if size_of(pieces) > 1 else () for pieces in own)

@@ -1,25 +1,30 @@
 """Reads a transposed, conjugated or widened matrix at its source: XLA fuses nothing into us."""
 
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_gemv._product.form import KERNEL_TYPES, Form, sum_dtype, without
+from jax_gemv._product.form import BYTES, KERNEL_TYPES, Form, only, sum_dtype, without
 from jax_gemv._product.sharding.explicit import explicit_axes
 from jax_gemv._util.jax_internals import (
-    Broadcast,
     Conjugate,
     FloatCast,
+    Respaced,
     Transpose,
     before_reshapes,
     producer,
+    shape_of,
 )
 
 
 def cast_can_be_skipped(before: np.dtype, after: np.dtype, x: np.dtype) -> bool:
     """Whether a product is the same without this cast of its matrix: no rounding, the same sums."""
+    if before.name in BYTES and after.name in KERNEL_TYPES:
+        return jnp.issubdtype(x, jnp.inexact) and sum_dtype(x) == sum_dtype(after, x)
     if not {before.name, after.name} <= set(KERNEL_TYPES):
         return False
     narrow, wide = jnp.finfo(before), jnp.finfo(after)
@@ -47,29 +52,62 @@ def fold(a: Any, aval: Any, x: np.dtype, form: Form) -> tuple[Any, Any, Form]:
     return a, aval, form
 
 
-def unreshaped(a: Any, aval: Any, form: Form) -> tuple[Any, Any, tuple[int, ...], Form]:
-    """The array that a lowering's matrix is a reshape or a broadcast of, and its type.
+class Source(NamedTuple):
+    """The array that an operand of a lowering is read from, on one device."""
 
-    It also returns the shape in which to read that array, and the same product on it. A reshape is
-    free, unless the array is updated in place, as a cache is. XLA then fuses the two steps, and
-    copies the whole array for that.
+    value: Any
+    aval: Any
+    strides: tuple[int, ...]
+    """Of each of the operand's axes, in elements: 0 along one that repeats or has no length."""
+
+
+def source_of(value: Any, aval: Any, x: np.dtype, allows: Callable[[Source], bool]) -> Source:
+    """The earliest that `allows` accepts, before steps that widen, reorder, add or repeat axes.
+
+    Most of those are free, unless the array is updated in place, as a cache is. XLA then fuses the
+    two steps, and copies the whole array for that.
     """
-    shape, (a, stored) = aval.shape, before_reshapes(a)
-    step = producer(a, False)
-    if isinstance(step, Broadcast) and [n for n in stored if n != 1] == [
-        n for n in shape if n != 1
-    ]:
-        letters = iter(axis for axis, size in zip(form.axes.a, shape, strict=True) if size != 1)
-        named = {i: next(letters) for i, size in enumerate(stored) if size != 1}
-        repeated = "".join(named[i] for i in step.repeated)
-        if _are_batch_axes(repeated, form):
-            sizes = dict(zip(form.axes.a, shape, strict=True))
-            form = form.with_axes(a=without(form.axes.a, repeated))
-            shape, (a, stored) = tuple(map(sizes.get, form.axes.a)), before_reshapes(step.operand)
-    return a, aval.update(shape=stored, sharding=aval.sharding.update(spec=jax.P())), shape, form
+    axes: list[int | None] = [axis if size != 1 else None for axis, size in enumerate(aval.shape)]
+    aval = aval.update(sharding=aval.sharding.update(spec=jax.P()))
+
+    def source() -> Source:
+        shape, (first, stored) = shape_of(value), before_reshapes(value)
+        strides = tuple(0 if axis is None else math.prod(shape[axis + 1 :]) for axis in axes)
+        return Source(first, aval.update(shape=stored), strides)
+
+    found = source()
+    while (step := producer(value, False)) is not None:
+        if isinstance(step, Transpose | Respaced):
+            sources = step.permutation if isinstance(step, Transpose) else step.sources
+            axes = [axis if axis is None else sources[axis] for axis in axes]
+        elif isinstance(step, FloatCast) and cast_can_be_skipped(step.dtype, aval.dtype, x):
+            aval = aval.update(dtype=step.dtype)
+        else:
+            break
+        value = step.operand
+        found = earlier if allows(earlier := source()) else found
+    return found
 
 
-def _are_batch_axes(axes: str, form: Form) -> bool:
-    """Whether the vectors and the result have them too, so that the matrix can do without."""
+def unreshaped(a: Any, aval: Any, x: np.dtype, form: Form) -> tuple[Source, tuple[int, ...], Form]:
+    """The source of a lowering's matrix, the shape to read it in, and the same product on that."""
+    sizes = dict(zip(form.axes.a, aval.shape, strict=True))
+    units = "".join(axis for axis in form.axes.a if sizes[axis] == 1)
     special = form.cutoff + (form.symmetry.axes if form.symmetry else "") + (form.axes.index or "")
-    return all(axis in form.axes.x and axis in without(form.out_axes, special) for axis in axes)
+    batch = without(only(form.axes.x, form.out_axes), special)
+
+    def stored_axes(source: Source) -> str:
+        strides = dict(zip(form.axes.a, source.strides, strict=True))
+        long = "".join(sorted(filter(strides.get, strides), key=lambda axis: -strides[axis]))
+        is_in_order = long == only(form.axes.a, long)
+        return only(form.axes.a, long + units) if is_in_order else units + long
+
+    def allows(source: Source) -> bool:
+        """The matrix can do without an axis that the vectors and the result have."""
+        axes = stored_axes(source)
+        is_as_written = axes == form.axes.a and source.aval.dtype == aval.dtype
+        return is_as_written or not (form.kernel or without(form.axes.a, axes + batch))
+
+    source = source_of(a, aval, x, allows)
+    axes = stored_axes(source)
+    return source, tuple(sizes[axis] for axis in axes), form.with_axes(a=axes)

@@ -16,6 +16,7 @@ from jax_gemv._product.explaining.source_lines import with_sources
 from jax_gemv._product.form import GAINS, WEIGHTS, Form, Operands, with_its_types
 from jax_gemv._product.lowering import ffi
 from jax_gemv._product.lowering.act_order import in_stored_order
+from jax_gemv._product.lowering.bytes import as_codes
 from jax_gemv._product.lowering.complex_parts import as_real
 from jax_gemv._product.lowering.folding import fold, unreshaped
 from jax_gemv._product.lowering.gains import with_gains
@@ -56,6 +57,7 @@ def _on_kernels(operands: Operands, form: Form, device: Cpu | Gpu, is_automatic:
         run = functools.partial(_on_kernels, device=device, is_automatic=is_automatic)
         return in_stored_order(run, operands, form)
     real, real_form, join = as_real(operands, along_rows(form, device))
+    real, real_form = as_codes(real, real_form)
     layout = lay_out(real, real_form, device)
     problem, leaves = layout.problem, real.group(WEIGHTS)
     candidate, reason = select(problem, device, form.kernel)
@@ -67,7 +69,10 @@ def _on_kernels(operands: Operands, form: Form, device: Cpu | Gpu, is_automatic:
     if form.symmetry and isinstance(device, Gpu):
         reason += "; no GPU kernel uses assume_a, so both triangles are read"
     decision = Decision(problem, device, candidate, is_forced=form.kernel is not None)
-    sizes: dict[str, Any] = {"_weights": weights_read(operands, form), "_leaves": len(leaves)}
+    sizes: dict[str, Any] = {
+        "_weights": weights_read(operands, form),
+        "_leaves": len(operands.group(WEIGHTS)),
+    }
     plan = Plan(candidate.kernel, reason, str(problem), decision, **sizes)
     if is_automatic and (form.kernel != "xla" or needs_pieces(operands, form, device)):
         return _per_shard(plan, operands, form, device)
@@ -173,8 +178,8 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, form: Form) -> Any:
         values, avals = (a, *values[1:]), (aval, *avals[1:])
     shape = avals[0].shape
     if form.format is None and _has_one_device(ctx):
-        a, aval, shape, form = unreshaped(values[0], avals[0], form)
-        values, avals = (a, *values[1:]), (aval, *avals[1:])
+        source, shape, form = unreshaped(values[0], avals[0], form.axes.fill(avals).x.dtype, form)
+        values, avals = (source.value, *values[1:]), (source.aval, *avals[1:])
     lowering = _lower_once if settings.explanation.value is None else _lower_folded
     with with_its_types(form, avals), with_sources(ctx):
         params = {"form": form, "out": ctx.avals_out[0], "shape": shape}

@@ -15,13 +15,6 @@ inline constexpr int64_t kAxpyBands = 6;
 // Sums grow in three levels (pass, run, box), which keeps the rounding error of each small.
 inline constexpr int64_t kPassesPerRun = 64;
 
-// Narrower registers give a row enough work of its own, and unrolling would only slow the build.
-#ifdef JAX_GEMV_AVX512
-#define JAX_GEMV_UNROLL_ROWS JAX_GEMV_UNROLL
-#else
-#define JAX_GEMV_UNROLL_ROWS
-#endif
-
 // A row of each band, from some column on.
 template <typename T>
 struct Pass {
@@ -57,8 +50,7 @@ JAX_GEMV_INLINE void AddTile(const Pass<T>& pass, int64_t rows, int64_t vector) 
   for (int64_t first = 0; first < kParts<F>; first += kStrip) {
     Vec<T> strip[V][kStrip];
     Clear(strip);
-    JAX_GEMV_UNROLL_ROWS
-    for (int64_t row = 0; row < rows; ++row) {
+    const auto add_row = [&](int64_t row) __attribute__((always_inline)) {
       const Decoder<F> decoder(pass.weights.template Plus<F>(row * pass.band_bytes), *pass.format);
       Vec<T> w[kStrip];
       JAX_GEMV_UNROLL
@@ -71,6 +63,14 @@ JAX_GEMV_INLINE void AddTile(const Pass<T>& pass, int64_t rows, int64_t vector) 
         JAX_GEMV_UNROLL
         for (int64_t i = 0; i < kStrip; ++i) strip[v][i] = Fma(w[i], element, strip[v][i]);
       }
+    };
+    // Narrower registers give a row enough work of its own, and unrolling would only slow the
+    // build. Measured: complex128 is the exception.
+    if constexpr (kRegisterBytes == 64 || (F == Packing::kF64 && V == 2)) {
+      JAX_GEMV_UNROLL
+      for (int64_t row = 0; row < rows; ++row) add_row(row);
+    } else {
+      for (int64_t row = 0; row < rows; ++row) add_row(row);
     }
     JAX_GEMV_UNROLL
     for (int v = 0; v < V; ++v) {

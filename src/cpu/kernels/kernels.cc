@@ -10,6 +10,7 @@
 namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
 void Panel(const Problem& p, const Box& box, Workspace& workspace);  // In panel.cc.
+extern const AttentionRoutines kAttentionRoutines;                   // In attention.cc.
 
 namespace {
 
@@ -52,8 +53,8 @@ void AnyFinish(const Problem& p, const Box& box, int64_t slices, int64_t slice_b
 
 }  // namespace
 
-extern const Routines kRoutines{AnyDot,    AnyAxpy, Panel, AnySymmetric, AnyGram, AnyReview,
-                                AnyFinish, Read,    {}};
+extern const Routines kRoutines{AnyDot,    AnyAxpy,   Panel, AnySymmetric,        AnyGram,
+                                AnyReview, AnyFinish, Read,  &kAttentionRoutines, {}};
 
 }  // namespace jax_gemv::cpu::JAX_GEMV_ISA
 

@@ -111,7 +111,7 @@ class Scales {
   static constexpr int64_t kScalesPerPanel = 256;
   static constexpr int64_t kOffsets = Workspace::kOffsets;
 
-  int64_t spans() const { return p_.stack * p_.scale_matrix_stride; }
+  int64_t spans() const { return p_.scale_count; }
   int64_t subscale_bytes() const { return p_.format.has_offsets ? 2 : 1; }
 
   // The float scales over some groups.

@@ -74,14 +74,22 @@ struct SuperblockMethod {
 
   template <bool kPartial>
   JAX_GEMV_INLINE static void Add(const Operands<SuperblockMethod>& in, Floats (&sums)[1][4]) {
+    const auto codes = [&](int64_t part) __attribute__((always_inline)) {
+      const Place row = in.weights[part / kPartsPerStep];
+      return typename Part::Codes(row.Plus<F>(part % kPartsPerStep * Part::kStep / 2), *in.format);
+    };
+    Decoded next{};
+    if (kDecodesAhead) next = Decode(codes(0));
     JAX_GEMV_UNROLL
     for (int r = 0; r < kRows; ++r) {
       Floats products[kPartsPerStep];
       JAX_GEMV_UNROLL
       for (int64_t i = 0; i < kPartsPerStep; ++i) {
-        const Place place = in.weights[r].template Plus<F>(i * Part::kStep / 2);
-        products[i] =
-            Reloaded(in.x[0])->parts[i].dots.Multiply(typename Part::Codes(place, *in.format));
+        const int64_t part = r * kPartsPerStep + i;
+        const Decoded own = next;
+        if (kDecodesAhead && part + 1 < kRows * kPartsPerStep) next = Decode(codes(part + 1));
+        const auto& dots = Reloaded(in.x[0])->parts[i].dots;
+        products[i] = kDecodesAhead ? dots.Multiply(own.bytes) : dots.Multiply(codes(part));
       }
       const Step& x = *Reloaded(in.x[0]);
       const Words subscales = LoadRepeated<kSubscaleBytes>(in.subscales[r]);
@@ -107,6 +115,16 @@ struct SuperblockMethod {
 
  private:
   static constexpr float kByteFactor = 0x1p-24F;
+  // Measured: on a Zen 3 it gains 5% where two planes make a long chain of steps.
+  static constexpr bool kDecodesAhead = kRegisterBytes == 32 && HighBits(F) > 0;
+
+  struct Decoded {
+    Words bytes[4];
+  };
+
+  JAX_GEMV_INLINE static Decoded Decode(const typename Part::Codes& codes) {
+    return {{Pinned(codes[0]), Pinned(codes[1]), Pinned(codes[2]), Pinned(codes[3])}};
+  }
 
   // In each lane, the signed byte that `where(lane)` names, over `kByteFactor`.
   template <typename Where>

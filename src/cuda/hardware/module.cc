@@ -17,12 +17,7 @@ ffi::Error Execute(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remain
 // XLA calls this before any of a program's operations runs, so before any collective does.
 ffi::Error Initialize(ffi::RemainingArgs /*operands*/, ffi::RemainingRets /*results*/,
                       ffi::Dictionary /*attributes*/) {
-  try {
-    LoadKernels();
-    return ffi::Error::Success();
-  } catch (const std::exception& error) {
-    return ffi::Error::Internal(std::string("jax_gemv: ") + error.what());
-  }
+  return Guarded(LoadKernels);
 }
 
 XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize,
@@ -40,8 +35,7 @@ XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
 }  // namespace
 
 NB_MODULE(_cuda, module) {
-  BindKernels(module);
-  module.def("handler", [] {
+  BindKernels(module, [] {
     nb::dict stages;
     stages["initialize"] = nb::capsule(reinterpret_cast<void*>(kInitialize));
     stages["execute"] = nb::capsule(reinterpret_cast<void*>(kExecute));

@@ -15,14 +15,22 @@ add_subdirectory(../../../src/cpu cpu)
 add_executable(check main.cc)
 target_link_libraries(check PRIVATE jax_gemv_cpu Threads::Threads)
 
-option(SIMULATE_AVX512 "Also check the AVX-512 source, on a processor that has only AVX2" OFF)
-if(SIMULATE_AVX512)
-  add_library(simulated OBJECT ../../../src/cpu/kernels/kernels.cc
-                               ../../../src/cpu/kernels/panel.cc)
-  target_link_libraries(simulated PRIVATE jax_gemv_options)
-  target_compile_definitions(simulated
-    PUBLIC JAX_GEMV_SIMULATED PRIVATE JAX_GEMV_ISA=simulated JAX_GEMV_AVX512)
-  target_compile_options(simulated PRIVATE -O1 -mavx2 -mfma -mf16c -Wno-psabi
-                         -include ${CMAKE_CURRENT_SOURCE_DIR}/simulated_avx512.h)
-  target_link_libraries(check PRIVATE simulated)
+add_executable(team team.cc ../../../src/cpu/team.cc)
+target_link_libraries(team PRIVATE jax_gemv_options Threads::Threads)
+
+option(SIMULATE_X86 "Check the source of the later x86 instruction sets, with only AVX2" OFF)
+function(simulate isa macros)
+  list(TRANSFORM ARGN PREPEND ../../../src/cpu/kernels/)
+  add_library(simulated_${isa} OBJECT ${ARGN})
+  target_link_libraries(simulated_${isa} PRIVATE jax_gemv_options)
+  target_compile_definitions(simulated_${isa}
+    PUBLIC JAX_GEMV_SIMULATED PRIVATE JAX_GEMV_ISA=simulated_${isa} ${macros})
+  target_compile_options(simulated_${isa} PRIVATE -O1 -mavx2 -mfma -mf16c -Wno-psabi
+                         -include ${CMAKE_CURRENT_SOURCE_DIR}/simulated_x86.h)
+  target_link_libraries(check PRIVATE simulated_${isa})
+endfunction()
+if(SIMULATE_X86)
+  simulate(avx_vnni "JAX_GEMV_AVX2;JAX_GEMV_VNNI" integers.cc)
+  simulate(avx512bw JAX_GEMV_AVX512 kernels.cc panel.cc attention.cc integers.cc)
+  simulate(avx512 "JAX_GEMV_AVX512;JAX_GEMV_VNNI" integers.cc)
 endif()

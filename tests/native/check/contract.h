@@ -7,6 +7,7 @@
 #include "array.h"
 #include "codes.h"
 #include "common/call.h"
+#include "cpu/box.h"
 
 namespace jax_gemv::check {
 
@@ -83,7 +84,9 @@ class Contract {
   }
 
   Exact Dot(const Row& row, const std::vector<double>& x) const {
-    const bool by_largest = Bits(p_.packing) < 8;  // No element of x exceeds 1.
+    // The integer method has the bound by groups. No element of x exceeds 1.
+    const bool is_byte = p_.packing == Packing::kInt8 || p_.packing == Packing::kUint8;
+    const bool by_largest = Bits(p_.packing) < 8 || (is_byte && kernel_ == "cpu_dot");
     Exact sum;
     for (size_t k = 0; k < row.weights.size(); ++k) {
       sum.Add(row.weights[k] * x[k], row.sizes[k] * (by_largest ? 1 : std::abs(x[k])));
@@ -91,12 +94,34 @@ class Contract {
     return sum;
   }
 
+  // What 16 bits may take from each element, in units of the error bound. No run is longer than
+  // 256.
+  std::vector<double> Roundings(const std::vector<double>& x, int64_t terms) const {
+    std::vector<double> largest(cpu::CeilDiv(p_.depth, kBlock));
+    for (int64_t k = 0; k < terms; ++k) {
+      if (!std::isfinite(x[k])) continue;
+      const int64_t block = k / kBlock;
+      const int64_t end = std::min<int64_t>(block + 8, std::ssize(largest));
+      for (int64_t i = std::max<int64_t>(block - 7, 0); i < end; ++i) {
+        largest[i] = std::max(largest[i], std::abs(x[k]) / 64000 / (16 * 0x1p-23));
+      }
+    }
+    return largest;
+  }
+
   void VerifyProduct(int64_t b) const {
     const auto vectors = Vectors(b);
+    std::vector<std::vector<double>> roundings;
+    for (int64_t v = 0; p_.rounds_x && v < p_.vectors; ++v) {
+      roundings.push_back(Roundings(vectors[v], p_.cuts_depth ? p_.cutoff(b) : p_.depth));
+    }
     for (int64_t i = 0; i < p_.outputs; ++i) {
       const Row row = RowOf(b, i);
       for (int64_t v = 0; v < p_.vectors; ++v) {
-        const Exact sum = Dot(row, vectors[v]);
+        Exact sum = Dot(row, vectors[v]);
+        for (size_t k = 0; p_.rounds_x && k < row.weights.size(); ++k) {
+          sum.size += std::abs(row.weights[k]) * roundings[v][k / kBlock];
+        }
         const int64_t vector = b * p_.vectors + v;
         const int64_t at = vector * p_.outputs + i;
         const double alpha = alpha_ != nullptr ? alpha_->Get(vector * p_.scalar_stride) : 1;
@@ -105,7 +130,7 @@ class Contract {
         const auto scaled = [&](double value) { return alpha == 0 ? 0 : alpha * value; };
         const double expected = scaled(sum.value) + added;
         VerifyElement(at, expected, std::abs(scaled(sum.size)) + std::abs(added));
-        if (!IsQuantized(p_.packing)) continue;
+        if (!IsQuantized(p_.packing) || p_.rounds_x) continue;
         // Either within 0.1%, or within the bound of a float matrix.
         const double share = 1e-3 * std::abs(expected) / (16 * 0x1p-23);
         VerifyElement(at, expected,

@@ -21,6 +21,7 @@ class Example : public Contract {
     MakeMatrix();
     MakeVectors();
     if (IsQuantized(p_.packing) && Chance(0.5)) MakeOutputsSmall();
+    p_.rounds_x = IsQuantized(p_.packing) && !p_.transposed && Chance(0.5);
     if (p_.structure == Structure::kGram) {
       if (Chance(0.7)) MakeDiagonal();
     } else if (p_.structure != Structure::kGeneral) {
@@ -184,7 +185,7 @@ class Example : public Contract {
   void MakeScales(int64_t rows) {
     p_.scale_row_stride = p_.row_stride / p_.group_size;
     p_.scale_matrix_stride = rows * p_.scale_row_stride;
-    const int64_t count = p_.stack * p_.scale_matrix_stride;
+    const int64_t count = p_.scale_count = p_.stack * p_.scale_matrix_stride;
     if (p_.format.exponent_scales) {
       const auto exponents = RandomBytes(count);
       for (uint8_t& exponent : exponents) exponent = 118 + exponent % 8;
@@ -325,7 +326,7 @@ class Example : public Contract {
     launch_ = {{"depth", Chance(0.6) ? 1 << 20 : std::max(slice, least)}};
     if (kernel_ == "cpu_panel") return;
     launch_.Add({"vectors", OneOf({Between(1, cpu::kMaxVectors), cpu::kMaxVectors})});
-    if (kernel_ == "cpu_dot") launch_.Add({"method", Between(0, 2)});
+    if (kernel_ == "cpu_dot") launch_.Add({"method", OneOf({0, 1, 2, 2})});
   }
 
   std::mt19937_64 random_;

@@ -1,25 +1,27 @@
 // check [EXAMPLES [ISA]]: runs random problems on every instruction set that this processor has, or
-// on the named one, from several callers at once. Each result must meet the numerical contract, and
-// have the same bits on one thread as on several.
+// on its best, which must be the named one, from several callers at once. Each result must meet the
+// numerical contract, and have the same bits on one thread as on several.
 #include <atomic>
-#include <condition_variable>
-#include <deque>
 #include <iostream>
-#include <mutex>
 #include <numeric>
 #include <string>
 #include <thread>
 
 #include "cpu/product.h"
 #include "example.h"
+#include "thread_pool.h"
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
 
-namespace jax_gemv::cpu::simulated {
-extern const Routines kRoutines;
+// clang-format off
+namespace jax_gemv::cpu {
+namespace simulated_avx_vnni { extern const IntegerRoutines kIntegerRoutines; }
+namespace simulated_avx512bw { extern const Routines kRoutines; extern const IntegerRoutines kIntegerRoutines; }
+namespace simulated_avx512 { extern const IntegerRoutines kIntegerRoutines; }
 }
+// clang-format on
 
 namespace jax_gemv::check {
 namespace {
@@ -32,43 +34,6 @@ constexpr bool kPortableFuses = true;
 #else
 constexpr bool kPortableFuses = false;
 #endif
-
-// Stands in for XLA's.
-class ThreadPool {
- public:
-  ThreadPool() {
-    for (int i = 0; i < kThreads; ++i) threads_.emplace_back([this] { Serve(); });
-  }
-
-  ~ThreadPool() {
-    for (int i = 0; i < kThreads; ++i) Schedule(nullptr);
-    for (std::thread& thread : threads_) thread.join();
-  }
-
-  void Schedule(void (*task)()) {
-    const std::lock_guard lock(mutex_);
-    tasks_.push_back(task);
-    ready_.notify_one();
-  }
-
- private:
-  void Serve() {
-    while (true) {
-      std::unique_lock lock(mutex_);
-      ready_.wait(lock, [this] { return !tasks_.empty(); });
-      const auto task = tasks_.front();
-      tasks_.pop_front();
-      lock.unlock();
-      if (task == nullptr) return;
-      task();
-    }
-  }
-
-  std::mutex mutex_;
-  std::condition_variable ready_;
-  std::deque<void (*)()> tasks_;
-  std::vector<std::thread> threads_;
-};
 
 // As XLA does on the thread that calls a handler.
 void FlushSubnormals() {
@@ -83,17 +48,17 @@ void FlushSubnormals() {
 
 void CheckProduct(int seed, const cpu::Isa& isa, const cpu::Pool& pool) {
   Example example(seed);
-  cpu::RunProduct(example.WithThreads(1), *isa.routines, pool);
+  cpu::RunProduct(example.WithThreads(1), isa.routines, pool);
   example.Verify(kPortableFuses || isa.name != "portable");
   const auto alone = example.Result();
-  cpu::RunProduct(example.WithThreads(2 + seed % kThreads), *isa.routines, pool);
+  cpu::RunProduct(example.WithThreads(2 + seed % kThreads), isa.routines, pool);
   Require(example.Result() == alone, "the bits depend on the number of threads");
 }
 
 void CheckRead(int seed, const cpu::Isa& isa, const cpu::Pool& pool) {
   std::vector<uint32_t> words(seed * 997 % 200000);
   std::iota(words.begin(), words.end(), seed);
-  Require(cpu::StreamingRead(words, *isa.routines, pool) ==
+  Require(cpu::StreamingRead(words, isa.routines, pool) ==
               std::accumulate(words.begin(), words.end(), uint32_t{0}),
           "the streaming read missed some words");
 }
@@ -125,15 +90,24 @@ int CountFailures(int examples, const cpu::Isa& isa, const cpu::Pool& pool) {
 int main(int argc, char** argv) {
   using namespace jax_gemv;
   const int examples = argc > 1 ? std::stoi(argv[1]) : 1000;
-  check::ThreadPool threads;
+  check::ThreadPool threads(check::kThreads);
   const cpu::Pool pool{check::kThreads, [&](void (*task)()) { threads.Schedule(task); }};
   std::vector<cpu::Isa> isas = cpu::Isas();
 #ifdef JAX_GEMV_SIMULATED
-  isas.push_back({"simulated-avx512", &cpu::simulated::kRoutines});
+  using namespace cpu;
+  isas = {{"simulated avx_vnni", isas.back().routines},
+          {"simulated avx512bw", simulated_avx512bw::kRoutines},
+          {"simulated avx512", simulated_avx512bw::kRoutines}};
+  isas[0].routines.integers = simulated_avx_vnni::kIntegerRoutines;
+  isas[1].routines.integers = simulated_avx512bw::kIntegerRoutines;
+  isas[2].routines.integers = simulated_avx512::kIntegerRoutines;
 #endif
-  if (argc > 2) std::erase_if(isas, [&](const cpu::Isa& isa) { return isa.name != argv[2]; });
-  if (isas.empty()) std::cerr << "this processor has no instruction set " << argv[2] << "\n";
-  bool passed = !isas.empty();
+  if (argc > 2 && isas.back().name != argv[2]) {
+    std::cerr << "this processor's best is " << isas.back().name << ", not " << argv[2] << "\n";
+    return 1;
+  }
+  if (argc > 2) isas = {isas.back()};
+  bool passed = true;
   for (const cpu::Isa& isa : isas) {
     const int failures = check::CountFailures(examples, isa, pool);
     std::cout << isa.name << ": " << failures << " of " << examples << " examples failed\n";
@@ -141,7 +115,7 @@ int main(int argc, char** argv) {
   }
   const auto counts = cpu::LaunchCounts();
   for (size_t i = 0; i < counts.size(); ++i) {
-    std::cout << cpu::kKernels[i].name << " ran " << counts[i] << " times\n";
+    std::cout << cpu::kKernelNames[i] << " ran " << counts[i] << " times\n";
   }
   return passed ? 0 : 1;
 }

@@ -1,5 +1,13 @@
+import sys
+
 import backends
 import pytest
+
+
+@pytest.fixture(autouse=True, scope="module")
+def linux():
+    if sys.platform != "linux":
+        pytest.skip("the CUDA module and its emulator need Linux")
 
 
 @pytest.fixture(params=[backends.EMULATOR, *backends.GPU], ids=lambda backend: backend.name)

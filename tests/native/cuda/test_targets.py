@@ -62,5 +62,5 @@ def test_an_unknown_architecture_is_refused(tmp_path, architecture):
 @pytest.mark.thorough
 def test_the_initialize_stage_knows_every_instance():
     module = pytest.importorskip("jax_gemv._cuda")
-    assert set(module.handler()) == {"initialize", "execute"}
+    assert set(module.handlers()["mma"]) == {"initialize", "execute"}
     assert module.instance_count() == sum(direct.INSTANCES.values())

@@ -1,12 +1,13 @@
-// The AVX-512 intrinsics of kernels/simd.h, lane by lane, so that any x86 processor with AVX2 can
-// run that instruction set's source. The compiler splits the other 64-byte operations by itself.
+// The AVX-512 and VNNI intrinsics of kernels/simd, lane by lane, so that any processor with AVX2
+// can run those instruction sets' source. The compiler splits the other 64-byte operations by
+// itself.
 #pragma once
 
 #include <immintrin.h>
 
 #include <cstdint>
 
-namespace jax_gemv::cpu::simulated {
+namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
 template <typename T, int kLanes>
 struct LanesOf {
@@ -95,6 +96,39 @@ template <typename T, typename Lane>
   return __m512i(result);
 }
 
+[[gnu::noinline]] inline __m256i _mm256_dpbusd_avx_epi32(__m256i sums, __m256i u, __m256i s) {
+  auto result = Lanes<uint32_t, 8>(sums);
+  for (int i = 0; i < 32; ++i) result[i / 4] += Lanes<uint8_t, 32>(u)[i] * Lanes<int8_t, 32>(s)[i];
+  return __m256i(result);
+}
+
+[[gnu::noinline]] inline __m256i _mm256_dpwssd_avx_epi32(__m256i sums, __m256i a, __m256i b) {
+  return __m256i(Lanes<uint32_t, 8>(sums) + Lanes<uint32_t, 8>(_mm256_madd_epi16(a, b)));
+}
+
+// These work on each half as AVX2's do.
+template <typename Half>
+[[gnu::always_inline]] inline __m512i ByHalves(__m512i a, __m512i b, Half half) {
+  __m256i halves[2][2];
+  __builtin_memcpy(halves[0], &a, sizeof a);
+  __builtin_memcpy(halves[1], &b, sizeof b);
+  for (int i = 0; i < 2; ++i) halves[0][i] = half(halves[0][i], halves[1][i]);
+  __builtin_memcpy(&a, halves[0], sizeof a);
+  return a;
+}
+
+[[gnu::noinline]] inline __m512i _mm512_maddubs_epi16(__m512i u, __m512i s) {
+  return ByHalves(u, s, [](__m256i a, __m256i b) { return _mm256_maddubs_epi16(a, b); });
+}
+
+[[gnu::noinline]] inline __m512i _mm512_madd_epi16(__m512i u, __m512i s) {
+  return ByHalves(u, s, [](__m256i a, __m256i b) { return _mm256_madd_epi16(a, b); });
+}
+
+[[gnu::noinline]] inline __m512i _mm512_dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
+  return __m512i(Lanes<uint32_t>(sums) + Lanes<uint32_t>(_mm512_madd_epi16(a, b)));
+}
+
 // NOLINTEND(bugprone-reserved-identifier)
 
-}  // namespace jax_gemv::cpu::simulated
+}  // namespace jax_gemv::cpu::JAX_GEMV_ISA
