@@ -81,9 +81,12 @@ def main() -> None:
         return
     speeds = []
     for kind in (Llama, MultiplyAndSum):
+        # Plain JAX gets one call's tokens, since it can take seconds for each quantized one.
+        calls = None if kind is Llama else 2
         list(itertools.islice(generate(kind), 2))  # Compiles it.
-        speeds.append(timed(generate(kind)))
+        speeds.append(timed(itertools.islice(generate(kind), calls)))
     (tokens, ours), (same, plain) = speeds
+    tokens = [each[: len(same[0])] for each in tokens]
     print(f"\n{ours:7.1f} tokens/s  jax-gemv, {llama_checkpoint.formats(weights)} weights")
     print(f"{plain:7.1f} tokens/s  plain JAX: {'the same' if same == tokens else 'other'} tokens")
 

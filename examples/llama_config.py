@@ -41,7 +41,7 @@ PLAIN_JSON: dict[str, list[Any]] = {
     "scale_emb": [1],
     "scale_depth": [],
 }
-# Each of a GGUF file's keys that begin with its family is a setting of the model, so an unknown one is refused.
+# Each GGUF key that begins with the family is a setting of the model, so an unknown one is refused.
 PLAIN_GGUF: dict[str, list[Any]] = {
     "hidden_activation": ["silu", "swish"],
     "expert_count": [0],

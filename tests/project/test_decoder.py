@@ -4,21 +4,23 @@ import gguf
 import jax
 import llama
 import llama_checkpoint
+import llama_text
 import numpy as np
 import pytest
 from backends import CPU, EMULATOR
 from checkpoint_files import assert_same_bits
-from decode_scan import PROMPT
-from llama import Llama, stack
-from llama_checkpoint import MODEL, Config, arrange, find, load
-from llama_variants import Accelerated, Plain, Unrolled, timed
+from llama import Llama
+from llama_checkpoint import MODEL, arrange, find, load
+from llama_config import Config, rope_rates
+from llama_plain import Plain, timed
 from oracle import normal, wide
 from peers.llama_files import convert_to_gguf, quantize_gguf
 from processes import ROOT, python
 
 import jax_gemv
 
-# Greedy decoding in float32 continues "The capital of France is" with these.
+# Greedy decoding in float32 continues "The capital of France is" with the second list.
+PROMPT = [504, 3575, 282, 4649, 314]
 EXPECTED = [7042, 30, 7042, 314, 260, 3995, 2240, 281, 4649, 284, 260, 3575]
 EXPECTED += [282, 260, 3432, 6151, 282, 260, 414, 11602, 367, 7042, 30, 198]
 PRODUCTS = 4 * 30 + 1
@@ -40,7 +42,7 @@ def on_kernels(cpu, model, weights, count=24):
 def first_two_in_the_emulator(config, weights):
     with EMULATOR.active(), CPU.runs():
         before = sum(EMULATOR.launches().values())
-        found = tokens(Llama(config), stack(weights), 2)
+        found = tokens(Llama(config), weights, 2)
         assert sum(EMULATOR.launches().values()) - before >= 2 * PRODUCTS
     return found
 
@@ -59,19 +61,16 @@ def folder():
 
 
 @pytest.mark.model
-def test_each_way_to_write_the_decoder_gives_the_expected_tokens(cpu, folder):
+def test_the_decoder_gives_the_expected_tokens(cpu, folder):
     config, weights = load(folder)
-    stacked = stack(weights)
-    assert on_kernels(cpu, Llama(config), stacked) == EXPECTED
-    assert on_kernels(cpu, Accelerated(config), stacked) == EXPECTED
-    assert on_kernels(cpu, Unrolled(config), weights) == EXPECTED
+    assert on_kernels(cpu, Llama(config), weights) == EXPECTED
 
 
 @pytest.mark.model
 @pytest.mark.parametrize("format", ["int8", pytest.param("int4", marks=pytest.mark.slow)])
 def test_a_quantized_decoder_agrees_with_plain_jax_on_its_weights(cpu, folder, format):
     config, weights = load(folder, format)
-    assert on_kernels(cpu, Llama(config), stack(weights)) == in_plain_jax(cpu, config, weights)
+    assert on_kernels(cpu, Llama(config), weights) == in_plain_jax(cpu, config, weights)
 
 
 @pytest.mark.slow
@@ -83,8 +82,8 @@ def test_the_decoder_runs_on_the_cuda_kernels_in_the_emulator(folder):
 @pytest.mark.slow
 @pytest.mark.model
 def test_the_decoder_prints_its_text_and_speed():
-    text = python(ROOT / "examples/decode.py", "--tokens", 2, "--weights", "int8").stdout
-    assert text.startswith("The capital of France is Paris.") and text.count("the same tokens") == 2
+    text = python(ROOT / "examples/decode.py", "--tokens", 16).stdout
+    assert text.startswith("The capital of France is Paris.") and "the same tokens" in text
 
 
 @pytest.fixture(scope="module")
@@ -97,13 +96,14 @@ def gguf_file(folder, tmp_path_factory):
 @pytest.mark.model
 def test_a_gguf_file_gives_its_folders_tokenizer_and_text(folder, gguf_file):
     metadata = jax_gemv.load(gguf_file).metadata
-    ours, theirs = (llama_checkpoint.load_tokenizer(path, metadata) for path in (gguf_file, folder))
+    ours, theirs = (llama_text.load(path, metadata).tokenizer for path in (gguf_file, folder))
     text = "<|im_start|>user\nIt's 2048 × 17,  größer 🙂!<|im_end|>" + llama.__doc__
     ids = theirs.encode(text).ids
     assert ours.encode(text).ids == ids and ours.decode(ids) == theirs.decode(ids)
-    options = "--model", gguf_file, "--text-only", "The capital of France is", "One, two,"
+    options = "--model", gguf_file, "--text-only", "--raw", "The capital of France is", "One, two,"
     printed = python(ROOT / "examples/decode.py", *options).stdout
-    assert printed.startswith(theirs.decode(PROMPT + EXPECTED) + "\n\nOne, two, three")
+    first = theirs.decode(PROMPT + EXPECTED)
+    assert printed.startswith(first) and "\n\nOne, two, three" in printed
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_llama_cpps_files_decode_on_the_kernels_as_in_plain_jax(
     checkpoint = jax_gemv.load(path)
     config, weights = arrange(checkpoint)
     assert llama_checkpoint.formats(weights) == formats
-    found = on_kernels(cpu, Llama(config), stack(weights))
+    found = on_kernels(cpu, Llama(config), weights)
     if mix == "Q4_K_M":
         assert first_two_in_the_emulator(config, weights) == found[:2]
 
@@ -141,7 +141,7 @@ def test_the_decoder_names_what_a_folder_lacks(tmp_path):
         find(str(tmp_path))
 
 
-TINY = Config(layers=2, kv_heads=2, head_size=16, rope_theta=1e4, norm_epsilon=1e-5)
+TINY = Config(layers=2, kv_heads=2, head_size=16, norm_epsilon=1e-5, rope_rates=rope_rates(16, 1e4))
 
 
 def tiny_weights(rng):
@@ -161,7 +161,7 @@ def logits_in_numpy(weights, text):
         return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + TINY.norm_epsilon) * gain
 
     def rotate(heads):
-        angles = np.arange(len(text))[:, None, None] * TINY.rope_theta ** (-np.arange(8) / 8)
+        angles = np.arange(len(text))[:, None, None] * 1e4 ** (-np.arange(8) / 8)
         turned = (heads[..., :8] + 1j * heads[..., 8:]) * np.exp(1j * angles)
         return np.concatenate([turned.real, turned.imag], -1)
 
@@ -177,11 +177,10 @@ def logits_in_numpy(weights, text):
     return normalize(x, weights["norm"]) @ weights["head"].T
 
 
-def test_a_batch_of_long_and_short_prompts_crosses_passes_and_prefixes(cpu, rng, monkeypatch):
-    monkeypatch.setattr(llama, "PASS_TOKENS", 128)
+def test_a_batch_of_long_and_short_prompts_matches_numpy(cpu, rng):
     weights = tiny_weights(rng)
     prompts = [rng.integers(0, 50, length).tolist() for length in (250, 3, 128)]
-    found, _ = timed(Llama(TINY).generate(stack(weights), prompts, 20, slots=2000))
+    found, _ = timed(Llama(TINY).generate(weights, prompts, 20))
     for prompt, text in zip(prompts, found, strict=True):
         logits = logits_in_numpy(weights, prompt + text)[len(prompt) - 1 : -1]
         # The cache is f16, which moves logits of about 8 by a few of its 2^-11.
@@ -189,19 +188,17 @@ def test_a_batch_of_long_and_short_prompts_crosses_passes_and_prefixes(cpu, rng,
 
 
 def test_the_cache_stays_in_place_and_empty_slots_cost_no_memory(cpu, rng):
-    model, weights = Llama(TINY), stack(tiny_weights(rng))
+    model, weights = Llama(TINY), tiny_weights(rng)
     one = np.zeros(1, np.int32)
 
     def needed(slots):
         cache = jax.eval_shape(lambda: model.empty_cache(1, slots))
-        lowered = Llama.write.lower(model, weights, cache, one, one, 8, 1024)
+        lowered = Llama.write.lower(model, weights, cache, one, one, jax.random.key(0))
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert needed(65536) == needed(2048) < 2048 * 2 * 2 * 2 * 16
 
 
 def test_bad_requests_are_named():
-    with pytest.raises(ValueError, match="needs 12 slots, not 8"):
-        next(Llama(TINY).generate({}, [[1, 2, 3]], 10, slots=8))
     with pytest.raises(ValueError, match="Can't generate"):
         next(Llama(TINY).generate({}, [[1], []], 10))

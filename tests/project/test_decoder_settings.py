@@ -2,11 +2,11 @@
 
 import re
 
+import llama_text
 import numpy as np
 import pytest
 from checkpoint_files import write_folder, write_gguf
-from llama import Llama
-from llama_checkpoint import LAYER_NAMES, LAYER_PREFIXES, NAMES, find, load, load_tokenizer
+from llama_checkpoint import LAYER_NAMES, LAYER_PREFIXES, NAMES, find, load
 
 JSON = {"model_type": "llama", "hidden_size": 32, "num_attention_heads": 2}
 JSON |= {"num_hidden_layers": 1, "rms_norm_eps": 1e-5}
@@ -48,10 +48,8 @@ def model(tmp_path):
     ],
 )
 def test_rope_turns_by_the_files_base_and_linear_factor(model, kind, keys, factor, theta):
-    span = Llama(model(kind, keys)[0]).span(np.arange(8)[None], 128)
-    angles = np.arange(8)[:, None] / factor * float(theta) ** (-np.arange(8) / 8)
-    # An angle below 8 is a few roundings of float32 off.
-    np.testing.assert_allclose(span.sin[0, :, 0], np.sin(angles), rtol=0, atol=8 * 2.0**-21)
+    rates = float(theta) ** (-np.arange(8) / 8) / factor
+    np.testing.assert_allclose(model(kind, keys)[0].rope_rates, rates, rtol=2.0**-50)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +93,6 @@ def test_a_key_that_isnt_applied_is_refused_by_name(model, kind, key, value):
         ("json", "model.layers.0.self_attn.q_norm.weight"),
         ("json", "model.layers.1.input_layernorm.weight"),
         ("gguf", "blk.0.attn_k_norm.weight"),
-        ("gguf", "rope_freqs.weight"),
     ],
 )
 def test_a_tensor_that_isnt_applied_is_refused_by_name(model, kind, name):
@@ -129,4 +126,6 @@ def test_a_gguf_tokenizer_keeps_added_tokens_whole_and_adds_the_ends(tmp_path, e
     keys |= {"merges": ["a b"], "token_type": [1, 1, 1, 4, 3, 3]}
     keys |= {"bos_token_id": 4, "eos_token_id": 5} | {f"add_{end}_token": True for end in ends}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    assert load_tokenizer(tmp_path / "model.gguf", metadata).encode("aba").ids == expected
+    assert (
+        llama_text.load(tmp_path / "model.gguf", metadata).tokenizer.encode("aba").ids == expected
+    )

@@ -18,14 +18,15 @@ import numpy as np
 import sharded_programs
 from compiled_buffers import overlaps
 from jax.experimental import topologies
-from llama import Llama, Stacks
-from llama_checkpoint import Config
+from llama import Llama
+from llama_config import Config, rope_rates
 from programs import PROGRAMS, SIZE, arguments
 
 import jax_gemv
 from jax_gemv._runtime.devices import GPUS
 
 FORMATS = ("bfloat16", "int4")
+DECODER_LAYERS = 3
 H100 = GPUS["h100"]
 DESCRIPTION = f"""
 platform_name: "CUDA"
@@ -64,8 +65,8 @@ def report(fn, args, matrix_elements, donated=()):
 
 
 def decoder_step(format, sharding):
-    """Several tokens of SmolLM2-135M, after a prompt of 512."""
-    model = Llama(Config(layers=30, kv_heads=3, head_size=64, rope_theta=1e5, norm_epsilon=1e-5))
+    """Several tokens of SmolLM2-135M, cut down to its first layers."""
+    model = Llama(Config(DECODER_LAYERS, 3, 64, 1e-5, rope_rates(64, 1e5)))
 
     def matrix(*shape):
         w = jnp.zeros(shape, jnp.bfloat16)
@@ -73,15 +74,16 @@ def decoder_step(format, sharding):
 
     def args():
         shapes = {"qkv": (960, 576), "output": (576, 576), "gate_up": (3072, 576)}
-        shapes["down"], places = (576, 1536), jnp.zeros((30, 2), "i4")
-        layers = {name: Stacks([(matrix(30, *shape),)], places) for name, shape in shapes.items()}
-        layers |= dict.fromkeys(("attention_norm", "mlp_norm"), jnp.ones((30, 576)))
-        weights = {"embedding": matrix(49152, 576), "norm": jnp.ones(576), "layers": layers}
-        return weights, model.empty_cache(1, 2048), jnp.zeros(1, "i4"), jnp.zeros(1, "i4"), 8
+        shapes["down"], one = (576, 1536), jnp.zeros(1, "i4")
+        layer = {name: (matrix(*shape),) for name, shape in shapes.items()}
+        layer |= dict.fromkeys(("attention_norm", "mlp_norm"), jnp.ones(576))
+        weights = {"embedding": matrix(49152, 576), "norm": jnp.ones(576)}
+        weights["layers"] = [layer] * DECODER_LAYERS
+        return weights, model.empty_cache(1, 2048), one, one, jax.random.key(0)
 
     place = functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
     shapes = jax.tree.map(lambda v: place(v.shape, v.dtype), jax.eval_shape(args))
-    return report(functools.partial(model.write, prefix=1024), shapes, 576 * 576 // 2, donated=1)
+    return report(model.write, shapes, 576 * 576 // 2, donated=1)
 
 
 def on_a_mesh():
