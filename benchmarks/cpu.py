@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import peers
 from cpu_report import CACHED, PLAIN, Goal, Result, plot, read, tables, write
-from parts import decoders, generation, sharded, solvers, structured, vectors
+from parts import decoders, generation, sharded, solvers, sparse, structured, vectors
 from peers import lead_over
 from tqdm import tqdm
 
@@ -121,7 +121,7 @@ PARTS: dict[str, tuple[Callable[[Any], Result], list[Any]]] = {
     "sweep": (against_jnp, SWEEP_CASES),
     "profile": (profile, PROFILE_CASES),
 }
-for module in (structured, solvers, vectors, generation, decoders, sharded):
+for module in (structured, solvers, sparse, vectors, generation, decoders, sharded):
     PARTS |= module.PARTS
 
 

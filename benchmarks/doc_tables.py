@@ -12,7 +12,7 @@ import textwrap
 from pathlib import Path
 
 from cpu_report import CACHED, PLAIN, Result, Results, markdown, ms, read, shown, table, time_of
-from parts import decoders, generation, sharded, solvers, structured, vectors
+from parts import decoders, generation, sharded, solvers, sparse, structured, vectors
 
 from jax_gemv._measure.cases import OURS, READ
 
@@ -98,7 +98,7 @@ _TIMES = {"Read": time_of(READ), "jax-gemv": time_of(OURS), "Plain JAX": time_of
 _TIMES |= {name: time_of(name) for name in ("NumPy", "PyTorch", "ggml")}
 TABLES = {"products": table("peers", "Case", _TIMES), "headline": headline, "sweep": sweep}
 TABLES |= {"format speeds": format_speeds, "formats": lambda _: quantization_table(RESULTS)}
-for module in (structured, solvers, vectors, generation, decoders, sharded):
+for module in (structured, solvers, sparse, vectors, generation, decoders, sharded):
     TABLES |= module.TABLES
 
 

@@ -31,7 +31,7 @@ SHORT_ROWS = {
     "q6_k": "int8",
     "iq4_xs": "iq4_nl",
 }
-FORMATS = ["bf16", "int8", "int4", "uint4", "q5_0", "q5_1", "iq4_nl", "mxfp4", *SHORT_ROWS]
+FORMATS = ["bf16", "int8", "int4", "uint4", "q5_0", "q5_1", "iq4_nl", "mxfp4", "nf4", *SHORT_ROWS]
 # Our names, then Hugging Face's and GGUF's.
 NAMES = {
     "embedding": ("model.embed_tokens", "token_embd"),
@@ -173,7 +173,8 @@ def convert(w: jax.Array, format: str) -> Any:
         return w.astype(jnp.bfloat16)
     if w.shape[-1] % 256:
         format = SHORT_ROWS.get(format, format)
-    return jax_gemv.quantize(w, format, group_size=GROUP_SIZE if "int" in format else None)
+    has_free_groups = "int" in format or format == "nf4"
+    return jax_gemv.quantize(w, format, group_size=GROUP_SIZE if has_free_groups else None)
 
 
 def dense(w: Any) -> jax.Array:

@@ -1,6 +1,8 @@
 """Writes src/common/format_table.h from the formats that Python declares."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +41,7 @@ constexpr bool IsDeclared(Packing packing, int number, int low_bits, int high_bi
 static_assert(kPackings == {count});
 {packings}
 
-// The table, unit, bias, span, subgroup, subscales, offsets and exponent scales.
+// The table, unit, bias, span, subgroup, subscales, offsets and exponent scales, and any floats.
 inline constexpr NamedFormat kFormats[] = {{
 {formats}
 }};
@@ -53,10 +55,27 @@ def _enumerator(name: str) -> str:
     return "k" + _SHORT_NAMES.get(name, name).capitalize()
 
 
+def _braced(items: Iterable[Any], separator: str = ", ") -> str:
+    return "{" + separator.join(map(str, items)) + "}"
+
+
+def _words(sixteen_bytes: np.ndarray) -> str:
+    return _braced(f"{word:#010x}" for word in sixteen_bytes.copy().view("<u4"))
+
+
+def _floats(format: Format) -> str:
+    if format.table is None or format.has_integer_values:
+        return "{}"
+    values, line = np.array(format.table, "<f4"), ",\n        "
+    fours = (", ".join(f"{value!s}F" for value in four) for four in values.reshape(4, 4))
+    planes = map(_words, values.view(np.uint8).reshape(16, 4).T)
+    return "\n      " + _braced([_braced(fours, line), _braced(planes, line)], line[:-1])
+
+
 def _row(format: Format) -> str:
-    words = np.array(format.table or (), np.int8).view("<u4")
+    integers = format.table if format.table and format.has_integer_values else ()
     traits = (
-        "{" + ", ".join(f"{word:#010x}" for word in words) + "}",
+        _words(np.array(integers, np.int8)),
         format.unit,
         format.bias,
         format.span or 0,
@@ -64,9 +83,10 @@ def _row(format: Format) -> str:
         f"Subscales::{_enumerator(format.subscales or 'none')}",
         str(format.has_offsets).lower(),
         str(format.exponent_scales).lower(),
+        _floats(format),
     )
     start = f'    {{"{format.name}", Packing::{_enumerator(format.packing.name)},'
-    end = "{" + ", ".join(map(str, traits)) + "}},"
+    end = _braced(traits).replace(" \n", "\n") + "},"
     return start + ("\n     " if format.table else " ") + end
 
 

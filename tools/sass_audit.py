@@ -17,7 +17,7 @@ from pathlib import Path
 from sass import Function, Instruction, count, disassemble, inner_loops, loads_in_flight
 
 from jax_gemv._planning.kernels.cuda import column, mma, tiled_tf32, vectorized, warp
-from jax_gemv._planning.kernels.cuda.layered import layered_formats
+from jax_gemv._planning.kernels.cuda.layered import layered_formats, value_terms
 from jax_gemv._weights.formats import BLOCK, FORMATS, PACKINGS
 
 ARCHITECTURES = ("sm_80", "sm_90", "sm_100", "sm_120")
@@ -36,6 +36,7 @@ WIDENED = dict(enumerate(("float32", "bfloat16", "float16"), len(PACKINGS)))
 
 WIDE_LOAD = r"LDG\.E\.NA\..*128\."
 HALF_LOAD = r"LDG\.E\.NA\..*64\."
+WORD_LOAD = r"LDG\.E\.CONSTANT"
 ANY_LOAD = r"LDG\."
 WIDE_COPY = r"LDGSTS\..*\.128"
 
@@ -71,7 +72,8 @@ def _layered_intent(packing_number: int, columns: int | None = None) -> Intent:
     else:
         label, loads = f"column layered {packing.name}, 1 x", column.LOADS
         registers, budget = column.registers(format, 1, False), LAYERED_COLUMN_BUDGET
-    load = WIDE_LOAD if packing.low_bits == 4 else HALF_LOAD
+    load = {4: WIDE_LOAD, 2: HALF_LOAD, 1: WORD_LOAD}[packing.low_bits]
+    budget *= value_terms(format)
     size = loads * BLOCK * format.bits // 8
     return Intent(label, registers, load, loads, size, budget * 8 / format.bits, bool(columns))
 

@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 from jax_gemv._accelerate.lost_state import call_noting_updates, without_updates
 from jax_gemv._accelerate.rewriting.deferred_call import deferred_p, unwrapped
 from jax_gemv._accelerate.rewriting.equations import argument, new_rewriter
-from jax_gemv._accelerate.showing import dequantized, float_dtype, undoing
-from jax_gemv._composites.composite import composite_p, expanded
+from jax_gemv._accelerate.showing import dequantized, float_dtype, naming_the_forgotten, undoing
+from jax_gemv._product.composite import composite_p, expanded
 from jax_gemv._product.form import Form
 from jax_gemv._product.primitive import product_p
 from jax_gemv._product.xla.reference import reference
@@ -62,7 +62,8 @@ def accelerate(fn: F, *, dequantize: bool | DTypeLike = False) -> F:
             own, *given = static.fill(arrays)
             shown = dequantized(given, dtype) if not is_flag or dequantize else given
             restored = undoing(shown, given)
-            result, updates = call_noting_updates(fn if own is None else own, *shown)
+            with naming_the_forgotten(shown):
+                result, updates = call_noting_updates(fn if own is None else own, *shown)
             places.extend(update.place for update in updates)
             return split(restored(result)), [(update.old, update.new) for update in updates]
 

@@ -1,7 +1,9 @@
 """Shows a function its quantized matrices as arrays, for `dequantize=`."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,6 +12,8 @@ import numpy as np
 
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
 from jax_gemv._weights.reshaped_matrix import ReshapedMatrix
+
+_CLASSES = re.compile(r"(jax_gemv\.[\w.]*)?(Quantized|Reshaped|Typed|(Typed)?Extended)Matrix")
 
 
 def float_dtype(dequantize: Any) -> np.dtype:
@@ -38,6 +42,21 @@ def dequantized(tree: Any, dtype: np.dtype | None) -> Any:
         return leaf.dequantize(leaf.dtype if dtype is None else dtype)
 
     return jax.tree.map(shown, tree, is_leaf=is_quantized)
+
+
+@contextlib.contextmanager
+def naming_the_forgotten(shown: Any) -> Iterator[None]:
+    """JAX's errors about a quantized matrix name its private class, and not the fix."""
+    try:
+        yield
+    except (TypeError, AttributeError, ValueError) as error:
+        cause, count = _CLASSES.subn("QuantizedMatrix", str(error))
+        if not count or not any(map(is_quantized, jax.tree.leaves(shown, is_leaf=is_quantized))):
+            raise
+        raise TypeError(
+            "fn uses a quantized matrix as an array, but accelerate wasn't given dequantize=True. "
+            f"Use accelerate(fn, dequantize=True). The error was: {cause}"
+        ) from error
 
 
 def undoing(shown: Any, given: Any) -> Callable[[Any], Any]:

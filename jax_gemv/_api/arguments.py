@@ -1,6 +1,7 @@
 """Checks and conversions of arguments that every public product shares."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -66,11 +67,27 @@ def as_array(value: Any, name: str) -> Any:
             f"{name} must be an array, not {value}. Only the matrix can be quantized, as in "
             "matvec(a, x) and vecmat(x, a). Swap the arguments, or call .dequantize()."
         )
+    if type(value).__module__.startswith("scipy.sparse"):
+        raise TypeError(
+            f"{name} is a SciPy matrix. Convert it once, outside of any loop: "
+            f"jax.experimental.sparse.BCSR.from_scipy_sparse({name})."
+        )
+    if type(value).__module__.startswith("jax.experimental.sparse"):
+        raise TypeError(
+            f"{name} must be an array, not {value}. Only the matrix of matvec(a, x) and "
+            "vecmat(x, a) can be sparse, as a BCSR or a BCOO. Use those, or call .todense()."
+        )
     if hasattr(value, "__jax_array__"):
         return value.__jax_array__()
     raise TypeError(
         f"{name} must be an array, not {type(value).__name__}. Convert it with jnp.asarray."
     )
+
+
+def is_sparse(value: Any) -> bool:
+    """JAX's sparse module is slow to import, and a program with such a matrix has done so."""
+    sparse = sys.modules.get("jax.experimental.sparse")
+    return sparse is not None and isinstance(value, sparse.BCSR | sparse.BCOO)
 
 
 def as_matrix(value: Any, name: str) -> Any:

@@ -14,14 +14,13 @@ from jax_gemv._runtime import settings
 from jax_gemv._runtime.devices import GPUS, Gpu
 from jax_gemv._util import jax_internals
 from jax_gemv._util.static import split
-from jax_gemv._util.table import Rows, Tabular
+from jax_gemv._util.table import Rows, Tabular, as_size
 
 NO_PRODUCT = "For plain `@`, pass jax_gemv.accelerate(fn)."
 _RECAPTURED = (
     "a loop slices the matrix from a stack, so XLA captures its CUDA graph anew at each step: "
     "pass the stack with index=, or use accelerate"
 )
-_UNITS = (10**9, "GB"), (10**6, "MB"), (10**3, "kB"), (0, "B")
 
 
 class _Plans(Tabular, tuple[Plan, ...]):
@@ -37,16 +36,10 @@ class _Plans(Tabular, tuple[Plan, ...]):
         return header, [(row[0], str(count), *row[1:]) for row, count in counts.items()]
 
 
-def _size(count: int) -> str:
-    rounded = float(f"{count:.3g}")
-    size, unit = next((size, unit) for size, unit in _UNITS if rounded >= size)
-    return f"{rounded / max(size, 1):g} {unit}"
-
-
 def _copy(plan: Plan) -> str:
     if not plan.copied_bytes:
         return "?" if plan.copied_bytes is None else "0"
-    return f"{_size(plan.copied_bytes)} by {plan._copied_by}"
+    return f"{as_size(plan.copied_bytes)} by {plan._copied_by}"
 
 
 def explain(
@@ -94,7 +87,7 @@ def explain(
     program = Program(compiled.as_text(), total)
     plans = _Plans(_as_compiled(_of_a_shard(plan), program) for plan in recorder.plans)
     plans.temporary_bytes = total
-    plans._footer = f"Temporaries: {_size(total)} in all."
+    plans._footer = f"Temporaries: {as_size(total)} in all."
     if gpu is not None:
         plans._footer += f" These and the copies are from the CPU's program, not the {gpu.name}'s."
     if not plans:

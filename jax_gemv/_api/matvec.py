@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_gemv._api import arguments
+from jax_gemv._api import arguments, sparse
 from jax_gemv._api.arguments import (
     Matrix,
     Options,
@@ -45,7 +45,7 @@ def matvec(
     is, and `x` is not rounded to its type. docs/numerics.md has the error bounds.
 
     Args:
-        a: An array or a `QuantizedMatrix`.
+        a: An array, a `QuantizedMatrix`, or a sparse `BCSR` or `BCOO`.
         x: The vectors. Batch dimensions broadcast with those of `a`.
         index: Computes `matvec(a[index], x)` without copying the matrix. An integer array, or a
             tuple of them for several leading axes. A negative index wraps once, then is clamped.
@@ -65,9 +65,8 @@ def matvec(
         >>> jax_gemv.matvec(a, jnp.array([1.0, 0.5], jnp.float32))
         Array([2., 5.], dtype=float32)
     """
-    options = arguments.options(precision, preferred_element_type, out_sharding, kernel)
-    static, selection = ("mk", _structure(assume_a), options), _selection(index, rows)
-    return _product(static, as_matrix(a, "a"), as_array(x, "x"), *selection)
+    options = precision, preferred_element_type, out_sharding, kernel
+    return _checked("mk", a, x, _selection(index, rows), _structure(assume_a), options)
 
 
 def vecmat(
@@ -91,9 +90,33 @@ def vecmat(
         >>> jax_gemv.vecmat(jnp.array([1.0, 0.5]), jnp.array([[1.0, 2.0], [3.0, 4.0]]))
         Array([2.5, 4. ], dtype=float32)
     """
-    options = arguments.options(precision, preferred_element_type, out_sharding, kernel)
-    static, selection = ("km", _structure(assume_a), options), _selection(index, rows)
-    return _product(static, as_matrix(a, "a"), as_array(x, "x"), *selection)
+    options = precision, preferred_element_type, out_sharding, kernel
+    return _checked("km", a, x, _selection(index, rows), _structure(assume_a), options)
+
+
+def _checked(core: str, a: Any, x: Any, selection: Any, structure: str, options: Any) -> jax.Array:
+    if not arguments.is_sparse(a):
+        static = core, structure, arguments.options(*options)
+        return _product(static, as_matrix(a, "a"), as_array(x, "x"), *selection)
+    if selection[0] or selection[1] is not None:
+        raise ValueError(
+            f"index and rows need a dense or quantized matrix, not {a}. Slice it first."
+        )
+    _check_shapes(core, structure, a, x := as_array(x, "x"))
+    broadcast("The batch shapes of a and x,", a.shape[:-2], shape_of(x)[:-1])
+    return sparse.product((core == "km", structure, sparse.options(*options)), a, x)
+
+
+def _check_shapes(core: str, structure: str, a: Any, x: Any) -> None:
+    wanted = "(..., M, K) and x (..., K)" if core == "mk" else "(..., K, N) and x (..., K)"
+    a_shape, x_shape = shape_of(a), shape_of(x)
+    if len(a_shape) < 2 or not x_shape or a_shape[core.index("k") - 2] != x_shape[-1]:
+        raise ValueError(f"a must have shape {wanted}, but they have {a_shape} and {x_shape}.")
+    if structure != "general" and a_shape[-1] != a_shape[-2]:
+        raise ValueError(
+            f"assume_a={structure!r} needs a square matrix, but a has shape {a_shape}. "
+            "Pass assume_a='general'."
+        )
 
 
 def _structure(assume_a: Any) -> str:
@@ -165,15 +188,8 @@ def _product(
     static: tuple[str, Any, Options], a: Any, x: Any, indices: tuple[Any, ...], rows: Any
 ) -> jax.Array:
     core, structure, options = static
-    wanted = "(..., M, K) and x (..., K)" if core == "mk" else "(..., K, N) and x (..., K)"
+    _check_shapes(core, structure, a, x)
     a_shape, x_shape = shape_of(a), shape_of(x)
-    if len(a_shape) < 2 or not x_shape or a_shape[core.index("k") - 2] != x_shape[-1]:
-        raise ValueError(f"a must have shape {wanted}, but they have {a_shape} and {x_shape}.")
-    if structure != "general" and a_shape[-1] != a_shape[-2]:
-        raise ValueError(
-            f"assume_a={structure!r} needs a square matrix, but a has shape {a_shape}. "
-            "Pass assume_a='general'."
-        )
     promoted, is_weak = arguments.promote(a, x)
     x = jnp.asarray(x).astype(promoted)
     if core == "km" and jnp.iscomplexobj(x):

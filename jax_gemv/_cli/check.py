@@ -12,17 +12,22 @@ import jax
 import numpy as np
 
 from jax_gemv._api.explain import decisions
+from jax_gemv._composites.attention.api import dot_product_attention
+from jax_gemv._composites.attention.fused import KERNEL as ATTENTION_KERNEL
 from jax_gemv._measure.cases import Case
+from jax_gemv._measure.sparse_cases import PATTERNS, SparseCase
 from jax_gemv._planning.heuristic import Candidate, candidates
 from jax_gemv._planning.kernels import NAMES
 from jax_gemv._planning.problem import Problem
 from jax_gemv._planning.tuning import pinned
 from jax_gemv._product.lowering.ffi import Extras
-from jax_gemv._product.verifying.random_operands import COMPLEX, TYPES, stored_length
+from jax_gemv._product.verifying.bound import ERROR_FACTOR, error_share, wide
+from jax_gemv._product.verifying.random_operands import COMPLEX, TYPES, host_floats, stored_length
 from jax_gemv._product.verifying.sample import Sample, error_shares, shrunk
 from jax_gemv._runtime import gpus, settings
 from jax_gemv._runtime.devices import Cpu, Gpu, Other
-from jax_gemv._weights.formats import FORMATS, SUPERBLOCK
+from jax_gemv._sparse.operation import KERNEL as SPARSE_KERNEL
+from jax_gemv._weights.formats import FLOATS, FORMATS, SUPERBLOCK
 
 SHAPES = ((1, 75, 2080), (12, 130, 352))
 """Vectors, rows and columns: no size is a multiple of a whole tile."""
@@ -39,6 +44,8 @@ MODEL_SHAPES = ((1024, 4096), (4096, 4096), (14336, 4096), (4096, 14336), (12825
 """Those of Llama 3's 8B model."""
 MODEL_FORMATS = ("bfloat16", "int8", "int4", "q4_k", "q6_k")
 MODEL_VECTORS = (1, 8)
+SPARSE_SIZE = 8000
+"""Rows enough for several slices."""
 
 Errors = Iterator[tuple[str, float]]
 """Each launch's kernel, and its largest error as a share of the bound."""
@@ -124,6 +131,37 @@ def _solver_errors(case: Case) -> Errors:
             yield kernel, share
 
 
+def _sparse_errors(format: str) -> Errors:
+    ways = itertools.product(("BCSR", "BCOO"), (False, True))
+    for pattern, vectors, (kind, transposed) in zip(
+        PATTERNS[::-1], (1, 3, 4, 1), ways, strict=True
+    ):
+        case = SparseCase(pattern, format, kind, transposed, SPARSE_SIZE, vectors)
+        a, x = case.operands()
+        yield SPARSE_KERNEL, case.share(case.ours(a, x), a, x)
+
+
+def _attention_errors(format: str) -> Errors:
+    """With elements of at most 1/8, each score is under 1. Its error then counts twice."""
+    rng, slots, size = np.random.default_rng(0), 300, 32
+    key, value = (host_floats(rng, (slots, 2, size), format) for _ in "kv")
+    for tokens in (1, 40):
+        query, mask = (
+            host_floats(rng, (tokens, 4, size), np.float32),
+            rng.random((tokens, slots)) < 0.9,
+        )
+        scores = np.einsum("tnh,snh->nts", wide(query), wide(key).repeat(2, 1))
+        weights = np.exp(scores) * mask
+        weights /= weights.sum(-1, keepdims=True)
+        exact, sizes = (
+            np.einsum("nts,snh->tnh", weights, v.repeat(2, 1))
+            for v in (wide(value), abs(wide(value)))
+        )
+        found = dot_product_attention(query, key, value, mask=mask, scale=1.0)
+        bound = 3 * ERROR_FACTOR * np.finfo(np.float32).eps * sizes
+        yield ATTENTION_KERNEL, error_share(np.asarray(found), exact, bound)
+
+
 def _errors(format: str, device: Cpu | Gpu) -> Errors:
     if format in FORMATS:
         yield from _plain_errors(format, device)
@@ -132,6 +170,10 @@ def _errors(format: str, device: Cpu | Gpu) -> Errors:
     for case in _for_solvers(format):
         if isinstance(device, Cpu) or case.structure == "general":
             yield from _solver_errors(case)
+    if isinstance(device, Cpu) and (format in FLOATS or format in COMPLEX):
+        yield from _sparse_errors(format)
+    if isinstance(device, Cpu) and format in ("float32", "bfloat16", "float16"):
+        yield from _attention_errors(format)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -13,10 +13,10 @@ from jax import lax
 from jax.interpreters import mlir
 
 from jax_gemv._api import arguments
-from jax_gemv._composites.composite import Composite
 from jax_gemv._composites.gram_factors import Factor, Pairs, in_range
 from jax_gemv._planning.kernels.cpu_sweeps import GRAM
 from jax_gemv._planning.selection import select
+from jax_gemv._product.composite import Composite
 from jax_gemv._product.explaining.plan import Decision, Plan, amending, record, tagged
 from jax_gemv._product.form import GAINS, PAIR, PART, Form, Operands, align, letters
 from jax_gemv._product.lowering import ffi

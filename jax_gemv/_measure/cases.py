@@ -85,6 +85,10 @@ class Case:
         options["precision"] = "default" if self.rounds else None
         return vecmat(x, a, **options) if self.transposed else matvec(a, x, **options)
 
+    def nbytes(self, a: Any, x: jax.Array) -> float:
+        """What the product must read of the matrix."""
+        return a.nbytes * min(self.counted or self.rows, self.rows) / self.rows
+
     def _dense(self, a: Any) -> jax.Array:
         if self.counted is None:
             return dense(a)

@@ -63,8 +63,9 @@ class Problem:
     @property
     def rounds_x(self) -> bool:
         """Whether a CPU's integer methods may keep only 16 bits of `x`."""
-        has_integers = self.format.quantized and self.format.packing.name != "float8_e4m3fn"
-        return has_integers and self.accuracy == "one_pass" and not self.transposed
+        return (
+            self.format.has_integer_values and self.accuracy == "one_pass" and not self.transposed
+        )
 
     @property
     def matrix_bytes(self) -> int:

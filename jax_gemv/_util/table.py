@@ -2,8 +2,16 @@
 
 import html
 from collections.abc import Sequence
+from typing import Any
 
 Rows = Sequence[Sequence[str]]
+_UNITS = (10**9, "GB"), (10**6, "MB"), (10**3, "kB"), (0, "B")
+
+
+def as_size(nbytes: int) -> str:
+    rounded = float(f"{nbytes:.3g}")
+    size, unit = next((size, unit) for size, unit in _UNITS if rounded >= size)
+    return f"{rounded / max(size, 1):g} {unit}"
 
 
 def as_text(header: Sequence[str], rows: Rows) -> str:
@@ -23,7 +31,7 @@ def as_html(header: Sequence[str], rows: Rows) -> str:
 class Tabular:
     """Prints as the table that `_table` gives."""
 
-    _footer = ""
+    _footer: Any = ""
 
     def _table(self) -> tuple[Sequence[str], Rows]:
         raise NotImplementedError

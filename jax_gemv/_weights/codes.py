@@ -103,7 +103,13 @@ def unpack(leaves: Leaves, format: Format) -> jax.Array:
 def _values(codes: jax.Array, format: Format, dtype: Any, xp: Any = jnp) -> jax.Array:
     if format.table is None:
         return codes.astype(dtype)
-    # The table is four words. Selects and shifts fuse with their neighbours, as a gather would not.
+    # Selects and shifts fuse with their neighbours, as a gather would not.
+    if not format.has_integer_values:
+        values: list[Any] = list(np.array(format.table, dtype))
+        for bit in (1, 2, 4, 8):
+            pairs = zip(values[0::2], values[1::2], strict=True)
+            values = [xp.where(codes & bit == 0, *pair) for pair in pairs]
+        return values[0]
     words, codes = np.array(format.table, np.int8).view("<i4"), codes.astype(np.int32)
     low, high = (xp.where(codes & 4 == 0, pair[0], pair[1]) for pair in words.reshape(2, 2))
     word = xp.where(codes & 8 == 0, low, high)

@@ -5,7 +5,9 @@ may lack any factor but the scale. docs/stored-formats.md lays out the leaves.
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 BLOCK = 32
 """A quantized row is padded to a multiple of this many codes, and so is what one scale covers."""
@@ -45,6 +47,8 @@ PACKINGS = {
         Packing("uint5", 4, 1),
         Packing("uint6", 4, 2),
         Packing("table4", 4),
+        Packing("floats4", 4),
+        Packing("uint1", 1),
     )
 }
 
@@ -58,8 +62,9 @@ class Format:
     code_range: tuple[int, int] | None = None
     """The smallest and the largest code of a quantized format."""
     has_offsets: bool = False
-    table: tuple[int, ...] | None = None
-    """The value of each of 16 codes. Without a table, a code is its own value."""
+    table: tuple[float, ...] | None = None
+    """The value of each of 16 codes: an int8, or in the packing "floats4" an f32. Without a table,
+    a code is its own value."""
     unit: float = 1
     """A power of two, which lets the table and the subscales be integers."""
     group_size: int | None = None
@@ -78,6 +83,10 @@ class Format:
     @property
     def bits(self) -> int:
         return self.packing.low_bits + self.packing.high_bits
+
+    @property
+    def has_integer_values(self) -> bool:
+        return self.quantized and self.packing.name not in ("float8_e4m3fn", "floats4")
 
     @property
     def bias(self) -> int:
@@ -111,7 +120,12 @@ def _table(name: str, values: tuple[int, ...], unit: float = 1, subscaled: int =
     return replace(format, group_size=BLOCK, span=BLOCK)
 
 
-def _signed(*magnitudes: int) -> tuple[int, ...]:
+def _floats(name: str, values: tuple[float, ...]) -> Format:
+    table = tuple(np.float32(values).tolist())  # type: ignore[arg-type]
+    return Format(name, PACKINGS["floats4"], (0, 15), table=table)
+
+
+def _signed(*magnitudes: Any) -> tuple[Any, ...]:
     """A table whose codes from 8 on are the negatives of the first."""
     padded = magnitudes + (0,) * (8 - len(magnitudes))
     return padded + tuple(-value for value in padded)
@@ -121,6 +135,14 @@ _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 
 _TWICE_E2M1 = _signed(0, 1, 2, 3, 4, 6, 8, 12)
 _IQ1 = (-9, -7, -1, 1, 7, 9)
 _IQ2 = _signed(8, 25, 43)
+# These two are bitsandbytes' values: quantiles of a normal distribution, and its own FP4.
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+_BNB_FP4 = _signed(*(value / 12 for value in (0, 1 / 16, 8, 12, 4, 6, 2, 3)))
 
 FORMATS = {
     format.name: format
@@ -156,11 +178,15 @@ FORMATS = {
         _table("iq3_s", _signed(1, 3, 5, 7, 9, 11, 13, 15), subscaled=32),
         _blocks("tq1_0", "uint2", (-1, 2), SUPERBLOCK),
         _blocks("tq2_0", "uint2", (-1, 2), SUPERBLOCK),
+        _blocks("q2_0", "uint2", (-1, 2), 64),
+        _blocks("q1_0", "uint1", (0, 1), 128),
+        _floats("nf4", _NF4),
+        _floats("bnb_fp4", _BNB_FP4),
     )
 }
 WHOLE_CODES = ("int8", "uint8", "int4", "uint4", "float8_e4m3fn")
 """The formats whose codes are one of JAX's types, which `from_codes` and `to_codes` serve."""
 FLOATS = tuple(name for name, format in FORMATS.items() if not format.quantized)
 QUANTIZED = tuple(name for name, format in FORMATS.items() if format.quantized)
-GGUF_NAMES = {"Q8_0": "int8", "Q4_0": "int4", "Q4_1": "uint4"}
-"""The types that go by another name here, in groups of `BLOCK`."""
+GGUF_NAMES = {"Q8_0": "int8", "Q4_0": "int4", "Q4_1": "uint4", "F8_E4M3": "float8_e4m3fn"}
+"""The types that go by another name here. All but the last have groups of `BLOCK`."""

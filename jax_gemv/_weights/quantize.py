@@ -41,7 +41,7 @@ def quantize(
             if they are traced, they give NaN.
         format: "int8", "int4" or "float8_e4m3fn" for `scale * code`; "uint2" to "uint8" for
             `scale * code + offset`; or GGUF's "q2_k" to "q6_k", "q5_0", "q5_1", "iq4_nl", "iq4_xs"
-            or "mxfp4". docs/quantization.md compares them.
+            or "mxfp4"; or QLoRA's "nf4". docs/quantization.md compares them.
         group_size: Weights per scale: a multiple of 32 that divides the length of `axis`. None
             gives one scale per output, for any length. GGUF's names fix their own.
         axis: The axis that products will contract: -1 for `matvec`, -2 for `vecmat`.

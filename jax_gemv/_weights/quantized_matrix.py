@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_gemv._util.table import as_size
 from jax_gemv._weights.checks import (
     check_whole_codes,
     checked_codes,
@@ -222,10 +223,15 @@ class QuantizedMatrix:
         shape = ",".join(map(str, self.shape)) if getattr(self.codes, "ndim", 0) >= 2 else "?"
         grouping = f"group_size={self.group_size}, axis={self.axis}"
         dtype = "" if self.dtype == np.float32 else f", dtype={self.dtype}"
-        return f"QuantizedMatrix({self.format}[{shape}], {grouping}{dtype})"
+        nbytes = getattr(self, "nbytes", None)
+        size = f", {as_size(nbytes)}" if isinstance(nbytes, int) else ""
+        return f"QuantizedMatrix({self.format}[{shape}], {grouping}{dtype}{size})"
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"{self} is not an array. Multiply it with `@`, or call .dequantize().")
+        raise TypeError(
+            f"{self} is not an array. Multiply it with `@`, call .dequantize(), or run the code "
+            "under accelerate(fn, dequantize=True)."
+        )
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -55,6 +55,7 @@ RECIPES = {
     "float8_e4m3fn": Recipe(BFLOAT16),
     "int4": Recipe(BFLOAT16, (-8,)),
     **{f"uint{bits}": Recipe(BFLOAT16, _FULL_RANGE) for bits in range(2, 8)},
+    "nf4": Recipe(BFLOAT16, (1, -1, 1.1, -1.1)),
     "q5_0": Recipe(FLOAT16, (-16, 15)),
     "q5_1": Recipe(FLOAT16, _FULL_RANGE),
     "iq4_nl": Recipe(FLOAT16, _NON_LINEAR),

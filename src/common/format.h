@@ -44,23 +44,26 @@ enum class Packing : uint8_t {
   kUint5,
   kUint6,
   kTable4,
+  kFloats4,
+  kUint1,
   // No format has these. They are the narrow floats again, for kernels that sum them in f64.
   kF32InF64,
   kBf16InF64,
   kF16InF64,
 };
 
-inline constexpr int kPackings = 14;  // Those of formats.
-inline constexpr int kAllPackings = 17;
+inline constexpr int kPackings = 16;  // Those of formats.
+inline constexpr int kAllPackings = 19;
 
 // What a stored code stands for.
 enum class Value : uint8_t {
-  kWeight,    // It is the weight itself, with no scale.
-  kSigned,    // A signed integer.
-  kAffine,    // An unsigned integer, and there are always offsets.
-  kBiased,    // An unsigned integer less `Format::bias`. Some formats have offsets.
-  kFloat8,    // A float8_e4m3fn.
-  kFromTable  // An entry of `Format::table`.
+  kWeight,     // It is the weight itself, with no scale.
+  kSigned,     // A signed integer.
+  kAffine,     // An unsigned integer, and there are always offsets.
+  kBiased,     // An unsigned integer less `Format::bias`. Some formats have offsets.
+  kFloat8,     // A float8_e4m3fn.
+  kFromTable,  // An entry of `Format::table`.
+  kFromFloats  // An entry of `Format::floats`.
 };
 
 struct PackingTraits {
@@ -89,6 +92,8 @@ JAX_GEMV_SHARED constexpr PackingTraits TraitsOf(Packing packing) {
     case Packing::kUint5:  return { 4, 1, Value::kBiased,    Type::kF32};
     case Packing::kUint6:  return { 4, 2, Value::kBiased,    Type::kF32};
     case Packing::kTable4: return { 4, 0, Value::kFromTable, Type::kF32};
+    case Packing::kFloats4: return {4, 0, Value::kFromFloats, Type::kF32};
+    case Packing::kUint1:  return { 1, 0, Value::kBiased,    Type::kF32};
     case Packing::kF32InF64:  return {32, 0, Value::kWeight, Type::kF64};
     case Packing::kBf16InF64: return {16, 0, Value::kWeight, Type::kF64};
     case Packing::kF16InF64:  return {16, 0, Value::kWeight, Type::kF64};
@@ -104,6 +109,11 @@ JAX_GEMV_SHARED constexpr int Bits(Packing packing) { return LowBits(packing) + 
 
 JAX_GEMV_SHARED constexpr bool IsQuantized(Packing packing) {
   return TraitsOf(packing).value != Value::kWeight;
+}
+
+JAX_GEMV_SHARED constexpr bool HasIntegerValues(Packing packing) {
+  const Value value = TraitsOf(packing).value;
+  return value != Value::kWeight && value != Value::kFloat8 && value != Value::kFromFloats;
 }
 
 // The packing whose kernels sum this one's weights in f64. Without any, it is the same.
@@ -134,6 +144,11 @@ JAX_GEMV_SHARED constexpr bool MayHaveOffsets(Packing packing) {
 
 enum class Subscales : uint8_t { kNone, kInt8, kFp8 };
 
+struct FloatTable {
+  float values[16];
+  uint32_t bytes[4][4];  // Row i has byte i of each value, for instructions that look up bytes.
+};
+
 // The traits in which formats of one packing differ.
 struct Format {
   uint32_t table[4];  // For `Value::kFromTable`: 16 signed bytes, little-endian. Else zeros.
@@ -144,6 +159,7 @@ struct Format {
   Subscales subscales;
   bool has_offsets;
   bool exponent_scales;  // Whether a scale is a byte e that stands for 2^(e − 127).
+  FloatTable floats;     // For `Value::kFromFloats`.
 };
 
 }  // namespace jax_gemv

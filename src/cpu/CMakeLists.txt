@@ -1,5 +1,6 @@
 # Everything but the Python binding, so that tests/native/check can check it as a plain program.
-add_library(jax_gemv_cpu STATIC attention.cc boxes.cc isa.cc product.cc sweeps.cc team.cc)
+add_library(jax_gemv_cpu STATIC attention.cc boxes.cc isa.cc product.cc sparse.cc sweeps.cc
+            team.cc)
 target_link_libraries(jax_gemv_cpu PUBLIC jax_gemv_options)
 
 # Each instruction set: the one whose float kernels it shares, and its macros in kernels/target.h.
@@ -53,6 +54,6 @@ foreach(isa IN LISTS isas)
 endforeach()
 
 if(COMMAND add_module)
-  add_module(_cpu module.cc attention_call.cc)
+  add_module(_cpu module.cc attention_call.cc sparse_call.cc)
   target_link_libraries(_cpu PRIVATE jax_gemv_cpu)
 endif()

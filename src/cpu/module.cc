@@ -7,6 +7,7 @@
 #include "cpu/isa.h"
 #include "cpu/processor.h"
 #include "cpu/product.h"
+#include "cpu/sparse_call.h"
 
 namespace jax_gemv::cpu {
 namespace {
@@ -35,6 +36,14 @@ ffi::Error Attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
   });
 }
 
+ffi::Error MultiplySparse(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                          ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
+  return Guarded([&] {
+    const Sparse s = CheckedSparse(operands, *out, Attribute<bool>(attributes, "transposed"));
+    RunSparse(s, Attribute<int64_t>(attributes, "threads"), Borrow(pool, s.entries));
+  });
+}
+
 // For timing: its result is its first operand, in place, but only once the others are ready.
 ffi::Error After(ffi::RemainingArgs /*operands*/, ffi::RemainingRets /*results*/) {
   return ffi::Error::Success();
@@ -56,6 +65,10 @@ XLA_FFI_DEFINE_HANDLER(
     kAttend, Attend,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 
+XLA_FFI_DEFINE_HANDLER(
+    kMultiplySparse, MultiplySparse,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
+
 XLA_FFI_DEFINE_HANDLER(kAfter, After, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER(kRead, Read,
@@ -73,6 +86,7 @@ nb::dict Handlers() {
   nb::dict handlers;
   for (const Kernel& kernel : kKernels) handlers[nb::cast(kernel.name)] = Capsule(kProduct);
   handlers["cpu_attention"] = Capsule(kAttend);
+  handlers["cpu_sparse"] = Capsule(kMultiplySparse);
   return handlers;
 }
 

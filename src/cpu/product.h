@@ -41,8 +41,8 @@ Runner RunProduct;
 void RunAttention(const Attention&, int64_t threads, const Routines&, const Pool&);
 
 // Those of `kKernels`, and then the kernels that take no `Call`.
-inline constexpr std::array<std::string_view, 6> kKernelNames{
-    "cpu_dot", "cpu_axpy", "cpu_panel", "cpu_symmetric", "cpu_gram", "cpu_attention"};
+inline constexpr std::array<std::string_view, 7> kKernelNames{
+    "cpu_dot", "cpu_axpy", "cpu_panel", "cpu_symmetric", "cpu_gram", "cpu_attention", "cpu_sparse"};
 
 void CountLaunch(std::string_view kernel);
 

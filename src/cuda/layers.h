@@ -1,7 +1,7 @@
 // Which formats are layered, and the constants with which the kernels decode them.
 //
 // A plain format is one array of 4-bit or 8-bit codes with one float scale for each group. A
-// layered one has more to it: codes in two planes or of 2 bits, a table, or subscales. It has
+// layered one has more to it: codes in two planes or of under 4 bits, a table, or subscales. It has
 // kernel instances of its own, which read at run time whatever differs among the formats of one
 // packing.
 #pragma once
@@ -19,16 +19,21 @@ namespace jax_gemv::cuda {
 // this many times too small, and kernels make up for that later. Where there may be offsets, the
 // factor is negative and exceeds every code, which `Centered` (formats.h) needs.
 JAX_GEMV_SHARED constexpr float CodeScale(Packing packing) {
-  if (!IsQuantized(packing)) return 1;
+  if (!IsQuantized(packing) || packing == Packing::kFloats4) return 1;
   if (!MayHaveOffsets(packing)) return 64;
   return Bits(packing) == 8 ? -256 : -64;
 }
 
 inline constexpr uint32_t kBothHalves = 0x00010001;
 
+// Kernels decode a value as the sum of so many bf16. Three hold any f32.
+JAX_GEMV_SHARED constexpr int ValueTerms(Packing packing) {
+  return packing == Packing::kFloats4 ? 3 : 1;
+}
+
 constexpr bool IsLayered(Packing packing, const Format& format) {
   const Value value = TraitsOf(packing).value;
-  return value == Value::kBiased || value == Value::kFromTable ||
+  return value == Value::kBiased || value == Value::kFromTable || value == Value::kFromFloats ||
          format.subscales != Subscales::kNone || format.exponent_scales || format.unit != 1;
 }
 
@@ -65,6 +70,15 @@ struct Layers {
         subscale_bytes(static_cast<uint32_t>(p.subscale_bytes(kBlock))),
         to_offsets(reinterpret_cast<intptr_t>(p.offsets) - reinterpret_cast<intptr_t>(p.scales)) {
     for (int i = 0; i < 4; ++i) table[i] = p.format.table[i] ^ 0x80808080;
+    for (int code = 0; code < 16; ++code) {
+      float rest = p.format.floats.values[code];
+      for (auto& [low, high] : terms) {
+        const uint32_t term = std::bit_cast<uint32_t>(rest) & 0xffff0000;
+        rest -= std::bit_cast<float>(term);
+        low[code / 4] |= (term >> 16 & 0xff) << code % 4 * 8;
+        high[code / 4] |= term >> 24 << code % 4 * 8;
+      }
+    }
     const int bias = TraitsOf(p.packing).value == Value::kFromTable ? 128 : p.format.bias;
     const float scaled = static_cast<float>(-bias) / CodeScale(p.packing);
     addend = (std::bit_cast<uint32_t>(scaled) >> 16) * kBothHalves;
@@ -72,8 +86,9 @@ struct Layers {
     if (p.format.subgroup == kBlock / 2) order = p.format.has_offsets ? 0x3210 : 0x4140;
   }
 
-  uint32_t table[4] = {};  // Each entry plus 128.
-  uint32_t addend = 0;     // A pair of bf16, which takes the bias off two decoded codes.
+  uint32_t table[4] = {};        // Each entry plus 128.
+  uint32_t terms[3][2][4] = {};  // For a table of floats: each term's low and high bytes.
+  uint32_t addend = 0;           // A pair of bf16, which takes the bias off two decoded codes.
   uint32_t scale_bytes = 0;
   uint32_t subscale_bytes = 0;  // Of one block.
   // Picks, for `Permute`, the subscale and the suboffset of each half of a block. Byte 4 is a 1.

@@ -10,7 +10,7 @@ import pytest
 from oracle import normal, wide
 
 from jax_gemv import accelerate, explain, gram_matvec, matvec
-from jax_gemv._composites.composite import Composite
+from jax_gemv._product.composite import Composite
 
 
 @dataclasses.dataclass(frozen=True)

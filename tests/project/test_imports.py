@@ -8,8 +8,8 @@ import libraries
 import pytest
 from processes import ROOT
 
-FOLDERS = ["_util", "_weights", "_runtime", "_planning", "_product", "_api", "_composites"]
-FOLDERS += ["_accelerate", "_measure", "_cli"]
+FOLDERS = ["_util", "_weights", "_runtime", "_planning", "_product", "_sparse", "_api"]
+FOLDERS += ["_composites", "_accelerate", "_measure", "_cli"]
 WAY_BACK = ("_weights/quantized_matrix.py", "jax_gemv._api.matvec")
 """`QuantizedMatrix.__matmul__` is a product."""
 PACKAGE = ROOT / "jax_gemv"

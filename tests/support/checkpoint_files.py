@@ -1,11 +1,14 @@
 """Writes small checkpoints of random codes, and works out the weights that they stand for."""
 
 import json
+import statistics
 
 import gguf
 import ml_dtypes
 import numpy as np
 import safetensors.numpy
+
+from jax_gemv._weights.formats import FORMATS
 
 GGUF_TYPES = [
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
@@ -193,6 +196,60 @@ def mlx(rng, shape=(12, 128), bits=4, size=64, dtype="float16"):
     parts = {".weight": stream(codes, bits, np.uint32), ".scales": scales, ".biases": biases}
     weights = scales.astype(float)[..., columns] * codes + biases.astype(float)[..., columns]
     return parts, {"quantization": {"group_size": size, "bits": bits}}, weights
+
+
+def modelopt(rng, shape=(9, 48)):
+    """Its factor is a power of two, so that the weights are rounded only once."""
+    packed, scales, weights = fp4(rng, shape, 16)
+    parts = {".weight": packed, ".weight_scale": scales.view("float8_e4m3fn")}
+    parts[".weight_scale_2"] = np.float32(2**-9)
+    return parts, _config("modelopt", quant_algo="NVFP4"), weights * 2**-9
+
+
+def autoround(rng, packing="auto_round:auto_gptq", bits=4, size=32):
+    if "awq" in packing:
+        parts, _, weights = awq(rng, size=size)
+    else:
+        version = 1 if packing.endswith("auto_gptq") else 2
+        parts, _, weights = gptq(rng, bits=bits, size=size, version=version)
+        del parts[".g_idx"]
+    settings = {"bits": bits, "group_size": size, "data_type": "int", "packing_format": packing}
+    settings["extra_config"] = {"lm_head": {"bits": 16, "data_type": "float"}}
+    return parts, _config("auto-round", **settings), weights
+
+
+def nf4_values():
+    """As the QLoRA paper defines them, which bitsandbytes' table is within 2e-7 of."""
+    top = np.linspace(0.9677083, 0.5, 9)[:-1]
+    bottom = 1 - np.linspace(0.9677083, 0.5, 8)[:-1]
+    values = np.sort([*map(statistics.NormalDist().inv_cdf, [*top, *bottom]), 0])
+    return values / values.max()
+
+
+BITSANDBYTES = {
+    "nf4": np.float32(FORMATS["nf4"].table),
+    "fp4": np.float32(np.outer([1, -1], [0, 0.0625, 8, 12, 4, 6, 2, 3]).ravel() / 12),
+}
+
+
+def bitsandbytes(rng, shape=(20, 128), kind="nf4", nested=True, block=64):
+    codes, blocks = rng.integers(0, 16, np.prod(shape)), -(-np.prod(shape) // block)
+    padded = np.pad(codes, (0, len(codes) % 2))
+    parts = {".weight": (padded[0::2] << 4 | padded[1::2]).astype(np.uint8)[:, None]}
+    parts[".weight.absmax"] = scales = rng.random(blocks, np.float32)
+    state = {"quant_type": kind, "blocksize": block, "dtype": "bfloat16", "shape": list(shape)}
+    if nested:
+        picks, table = rng.integers(0, 256, blocks, np.uint8), _factors(rng, 256, "f4")
+        outer = rng.random(-(-blocks // 16), np.float32)
+        scales = table[picks] * outer.repeat(16)[:blocks] + np.float32(0.3)
+        parts |= {".weight.absmax": picks, ".weight.nested_absmax": outer}
+        parts[".weight.nested_quant_map"] = table
+        state |= {"nested_blocksize": 16, "nested_dtype": "float32", "nested_offset": 0.3}
+    parts[".weight.quant_map"] = values = BITSANDBYTES[kind]
+    text = np.frombuffer(json.dumps(state).encode(), np.uint8)
+    parts[f".weight.quant_state.bitsandbytes__{kind}"] = text
+    weights = values.astype(float)[codes] * scales.repeat(block)[: len(codes)]
+    return parts, _config("bitsandbytes", load_in_4bit=True), weights.reshape(shape)
 
 
 def write_layer(folder, parts, config, shards=1):

@@ -6,7 +6,13 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_gemv._accelerate.rewriting import control_flow, experts, gram_pairs, when_to_defer
+from jax_gemv._accelerate.rewriting import (
+    control_flow,
+    experts,
+    gram_pairs,
+    sparse_dots,
+    when_to_defer,
+)
 from jax_gemv._accelerate.rewriting.body import Body, Stage
 from jax_gemv._accelerate.rewriting.deferred_call import deferred_p
 from jax_gemv._accelerate.rewriting.mixed_scaling import Joined
@@ -16,7 +22,7 @@ from jax_gemv._accelerate.views import layered, lookups, products, steps
 from jax_gemv._accelerate.views.lookups import Lookup
 from jax_gemv._accelerate.views.view import View, Views
 from jax_gemv._composites.attention.operation import Attention
-from jax_gemv._composites.composite import composite_p
+from jax_gemv._product.composite import composite_p
 from jax_gemv._product.dot_equation import MOST_VECTORS, form_of, is_small_side, vectors_dtype
 from jax_gemv._product.explaining.untaken import untaken_p, untaken_plan
 from jax_gemv._product.form import WEIGHTS, Form, Operands
@@ -25,6 +31,7 @@ from jax_gemv._product.sharding.explicit import explicit_axes
 from jax_gemv._product.xla.fallback import NoKernel
 from jax_gemv._product.xla.safe_dot import needs_care, safe_dot
 from jax_gemv._runtime import settings
+from jax_gemv._sparse.operation import Sparse
 from jax_gemv._util.jax_internals import in_name_scope, opened, with_body
 from jax_gemv._weights.dequantization import dequantized_structure
 
@@ -79,6 +86,11 @@ def _add(eqn: JaxprEqn, scope: Scope) -> None:
         (_attention if isinstance(eqn.params["op"], Attention) else _composite)(eqn, scope)
     elif eqn.primitive.name == "ragged_dot_general":
         _ragged_dot(eqn, scope)
+    elif eqn.primitive.name in sparse_dots.PRIMITIVES:
+        try:
+            sparse_dots.take(eqn, scope)
+        except NoKernel as why:
+            _leave_alone(eqn, scope, str(why))
     elif eqn.primitive is lax.conv_general_dilated_p:
         _leave_alone(eqn, scope, f"no kernel computes a {eqn.primitive.name}")
     elif eqn.primitive is deferred_p:  # From an `accelerate` inside this one.
@@ -154,7 +166,8 @@ def _product(eqn: JaxprEqn, scope: Scope) -> None:
 def _composite(eqn: JaxprEqn, scope: Scope) -> None:
     """On a view it is taken apart, and `gram_pairs` joins its products again where it can."""
     op, view = eqn.params["op"], scope.view_of(eqn.invars[0])
-    if view is None or op.kernel or (view.source is eqn.invars[0] and view.label is None):
+    is_left = isinstance(op, Sparse) or op.kernel
+    if view is None or is_left or (view.source is eqn.invars[0] and view.label is None):
         scope.eqns.append(eqn)
         return
     for step in scope.traced(eqn, type(op).expand, op, *eqn.invars):

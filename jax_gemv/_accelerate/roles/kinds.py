@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from jax_gemv._accelerate.roles.dataflow import Step, Value
-from jax_gemv._composites.composite import composite_p
+from jax_gemv._product.composite import composite_p
 from jax_gemv._product.primitive import product_p
 
 _PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}

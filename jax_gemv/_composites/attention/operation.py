@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 from jax_gemv._composites.attention import expansion, fused
 from jax_gemv._composites.attention.inputs import Inputs, Window, rank_of
-from jax_gemv._composites.composite import Composite
+from jax_gemv._product.composite import Composite
 from jax_gemv._product.precision import Precision, is_algorithm
 from jax_gemv._product.sharding.explicit import in_auto_mode
 from jax_gemv._product.xla.fallback import NoKernel

@@ -31,7 +31,7 @@ METHOD_VECTORS = {LATE_SCALE: 1, INTEGER: 2}
 """Measured: these decode a weight again for each vector, so with more, floats are faster."""
 BYTE_DOTS = ("avx_vnni", "avx512", "neon", "neon_i8mm")
 """The instruction sets that multiply 8-bit codes in integers at 24 bits too."""
-LATE_SCALE_PACKINGS = ("int8", "int4", "float8_e4m3fn")
+LATE_SCALE_PACKINGS = ("int8", "int4", "float8_e4m3fn", "floats4")
 """As `kHasLateScaleMethod` in C++."""
 
 BOX_WORK = 600_000
@@ -79,8 +79,8 @@ def _depth(p: Problem, vectors: int) -> int:
 
 def has_integers(p: Problem, cpu: Cpu) -> bool:
     """As `HasIntegerMethod` in C++."""
-    is_byte = p.format.packing.name in ("int8", "uint8") and (p.rounds_x or cpu.isa in BYTE_DOTS)
-    return cpu.isa != "portable" and (p.format.bits < 7 or is_byte)
+    is_faster = p.format.bits < 8 or p.rounds_x or cpu.isa in BYTE_DOTS
+    return cpu.isa != "portable" and p.format.has_integer_values and is_faster
 
 
 def rounds_x(p: Problem, cpu: Cpu) -> bool:

@@ -21,6 +21,8 @@ untaken_p = Primitive("jax_gemv_untaken")
 
 def untaken_plan(eqn: JaxprEqn, why: str) -> Plan:
     sides: list[Any] = [var.aval for var in eqn.invars[:2]]
+    if sparse := eqn.params.get("lhs_spinfo"):
+        sides = [jax.core.ShapedArray(sparse.shape, sides[0].dtype), eqn.invars[-1].aval]
     shapes = [[size if isinstance(size, int) else 2 for size in aval.shape] for aval in sides]
     weights = max(map(math.prod, shapes))
     if eqn.primitive is lax.dot_general_p:

@@ -1,16 +1,19 @@
 """`Checkpoint`: the mapping that `load` returns."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
+from jax_gemv._util.table import Rows, Tabular
+from jax_gemv._weights.checkpoints import summary
+
 Metadata = dict[str, Any]
 
 
-class Checkpoint(dict[str, Any]):
+class Checkpoint(Tabular, dict[str, Any]):
     """Arrays and quantized matrices by name, with their file's `metadata`."""
 
     _is_traced = False
@@ -19,6 +22,13 @@ class Checkpoint(dict[str, Any]):
     def __init__(self, entries: Any = (), metadata: Metadata | None = None) -> None:
         super().__init__(entries)
         self.metadata = metadata or {}
+
+    def _table(self) -> tuple[Sequence[str], Rows]:
+        return summary.HEADER, summary.rows(self)
+
+    @property
+    def _footer(self) -> str:
+        return summary.total(self)
 
     # The value lies in `vars(self)` under the property's own name, which is where pickles have it.
     @property

@@ -112,12 +112,60 @@ class ByteDecoder {
   Bytes16 values_[2];  // Signed: the even elements, and the odd ones.
 };
 
+// For codes that pick one of 16 floats.
+class FloatsDecoder {
+ public:
+  FloatsDecoder() = default;
+  JAX_GEMV_INLINE FloatsDecoder(Place place, const Format& format)
+      : block_(place.low), table_(&format.floats) {}
+
+#ifdef JAX_GEMV_AVX512
+  JAX_GEMV_INLINE Floats Part(int64_t part) const {
+    return Pick<16>(table_->values, Extend<uint8_t>(block_) >> 4 * int(part) & 15);
+  }
+#else
+  // Each of a value's bytes is looked up for four parts at once, which share those instructions.
+  JAX_GEMV_INLINE Floats Part(int64_t part) const {
+    const Words stored = LoadRepeated<kRegisterBytes / 2>(block_ + part / 4 * kRegisterBytes / 2);
+    Words shifts{};
+    JAX_GEMV_UNROLL
+    for (int i = 0; i < kLanes<float>; ++i) shifts[i] = i % 2 * 4;
+    const Words codes = Shuffle<WordOfPart>(stored, stored) >> shifts & 0x0f0f0f0f;
+    Vec<uint8_t> bytes[4];
+    JAX_GEMV_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      bytes[i] = Vec<uint8_t>(LookUp(LoadRepeated<16>(table_->bytes[i]), codes));
+    }
+    const auto low = Pairs(Zipped(bytes[0], bytes[1], part / 2 % 2));
+    const auto high = Pairs(Zipped(bytes[2], bytes[3], part / 2 % 2));
+    return Floats(Zipped(low, high, part % 2));
+  }
+#endif
+
+ private:
+  // Lane i of each 16-byte piece gets the codes of part i's lanes in that piece.
+  static constexpr int WordOfPart(int lane, int lanes) {
+    const int piece = lane / 4;
+    return 4 * piece + lane % 4 / 2 * (lanes / 4) + piece;
+  }
+
+  template <typename V>
+  JAX_GEMV_INLINE static V Zipped(V a, V b, int64_t half) {
+    return half == 0 ? Shuffle<ZipPieces<0>>(a, b) : Shuffle<ZipPieces<1>>(a, b);
+  }
+
+  const std::byte* block_;
+  const FloatTable* table_;
+};
+
 template <Packing F>
 inline constexpr bool kDecodedInBytes =
     TraitsOf(F).value == Value::kBiased || TraitsOf(F).value == Value::kFromTable;
 
 template <Packing F>
-using Decoder = std::conditional_t<kDecodedInBytes<F>, ByteDecoder<F>, WholeDecoder<F>>;
+using Decoder =
+    std::conditional_t<F == Packing::kFloats4, FloatsDecoder,
+                       std::conditional_t<kDecodedInBytes<F>, ByteDecoder<F>, WholeDecoder<F>>>;
 
 // The scales or the offsets of a part's lanes, from that of the block's first column.
 template <Packing F>

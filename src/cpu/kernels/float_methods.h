@@ -96,14 +96,14 @@ struct LateScaleMethod : FloatMethod<F, 1> {
   JAX_GEMV_INLINE static void Add(const Operands<LateScaleMethod>& in, Floats (&sums)[1][4]) {
     Floats unscaled[4];
     JAX_GEMV_UNROLL
-    for (int64_t part = 0; part < kParts<F>; ++part) {
+    for (int64_t i = 0; i < 4 * kParts<F>; ++i) {
+      // Parts that are decoded together follow each other. Other rows share each part of x.
+      const int64_t r = F == Packing::kFloats4 ? i / kParts<F> : i % 4;
+      const int64_t part = F == Packing::kFloats4 ? i % kParts<F> : i / 4;
       const Floats x = in.x[0]->parts[part];
-      JAX_GEMV_UNROLL
-      for (int r = 0; r < 4; ++r) {
-        Floats codes = Decoder<F>(in.weights[r], *in.format).Part(part);
-        if (kPartial) codes = ZeroFrom<F>(in.columns, part, codes);
-        unscaled[r] = part == 0 ? codes * x : Fma(codes, x, unscaled[r]);
-      }
+      Floats codes = Decoder<F>(in.weights[r], *in.format).Part(part);
+      if (kPartial) codes = ZeroFrom<F>(in.columns, part, codes);
+      unscaled[r] = part == 0 ? codes * x : Fma(codes, x, unscaled[r]);
     }
     JAX_GEMV_UNROLL
     for (int r = 0; r < 4; ++r) {

@@ -22,8 +22,7 @@ namespace jax_gemv::cpu::JAX_GEMV_ISA {
 
 // Without dots of bytes, 24 bits are slower than floats for codes of 8 bits.
 constexpr bool HasIntegerMethod(Packing packing, int bits) {
-  return Bits(packing) < 8 ||
-         (Bits(packing) == 8 && packing != Packing::kFp8 && (kHasByteDots || bits == 16));
+  return HasIntegerValues(packing) && (Bits(packing) < 8 || kHasByteDots || bits == 16);
 }
 
 template <Packing F, Values kValues, int kBits, int V = 1>

@@ -49,7 +49,9 @@ class RunCodes {
   JAX_GEMV_INLINE RunCodes(Place place, const Format& format) : shifts_{} {
     JAX_GEMV_UNROLL
     for (int i = 0; i < kLanes<float>; ++i) shifts_[i] = RunOf(i, kLanes<float>) % 2 * 2;
-    if constexpr (LowBits(F) == 2) {
+    if constexpr (LowBits(F) == 1) {
+      words_[0] = BitWords(place.low);
+    } else if constexpr (LowBits(F) == 2) {
       words_[0] = LoadRuns(place.low);
     } else {
       const auto a = Load<Floats>(place.low);
@@ -58,7 +60,7 @@ class RunCodes {
       words_[1] = Words(Shuffle<UnzipPieces<1>>(a, b));
     }
     if constexpr (HighBits(F) == 2) extra_ = LoadRuns(place.high);
-    if constexpr (HighBits(F) == 1) extra_ = HighWords(place.high);
+    if constexpr (HighBits(F) == 1) extra_ = BitWords(place.high);
     LoadTable(format);
   }
 
@@ -76,6 +78,8 @@ class RunCodes {
       } else if constexpr (LowBits(F) == 4) {
         const Words codes = Nibbles(words_[octet], nibble);
         return kValue == Value::kFromTable ? LookUp(extra_, codes) : codes;
+      } else if constexpr (LowBits(F) == 1) {
+        return words_[0] >> (shifts_ + octet + nibble) & 0x01010101;
       } else {
         Words codes = words_[0] >> 2 * octet;
         if (HighBits(F) == 0) return codes >> nibble & 0x03030303;
@@ -101,7 +105,7 @@ class RunCodes {
     return kIsSigned && shift > 0 ? Words(Vec<uint8_t>(bytes) >> 4) : bytes >> shift & 0x0f0f0f0f;
   }
 
-  JAX_GEMV_INLINE static Words HighWords(const std::byte* plane) {
+  JAX_GEMV_INLINE static Words BitWords(const std::byte* plane) {
     const auto words = Floats(LoadRepeated<kRegisterBytes / 2>(plane));
     return Words(Shuffle<WordOf>(words, words));
   }
@@ -114,7 +118,7 @@ class RunCodes {
 
   Words words_[2];
   Words extra_;   // The high bits, or the table.
-  Words shifts_;  // Of single high bits.
+  Words shifts_;  // Of single bits.
 };
 
 }  // namespace jax_gemv::cpu::JAX_GEMV_ISA

@@ -6,12 +6,12 @@
 //   FromF16(halves)      exact for subnormals, also where the processor flushes them
 //   ToDoubles(floats)    half a register of them
 //   LoadPieces(p, n)     4 floats from each of p, p + n and so on
+//   LoadRepeated<n>(p)   n bytes, as often as they fit in a register
 //   LookUp(table, at)    table[at[i]] for bytes, within each 16 of them
 //
 // and for the integer methods, where index 128 also looks up 0:
 //
 //   Round(floats)        to the nearest integers
-//   LoadRepeated<n>(p)   n bytes, as often as they fit in a register
 //   Pick<n>(from, order) from[lanes[i]] for `PickOrder(lanes)`, where each index is less than n
 //   AddByteDots(…)       VNNI and Arm: adds to each 32-bit lane its 4 products of bytes. On x86 the
 //                        first ones are unsigned.
@@ -52,8 +52,8 @@ JAX_GEMV_INLINE Words AddWordDots(Words sums, Pairs a, Pairs b) {
 }
 #endif
 
-// The same for two sums. It is spelled out, since GCC would give each sum a new register and run out
-// of them. Measured: on a Zen 3, this order is 7% faster than adding after each product.
+// The same for two sums. It is spelled out, since GCC would give each sum a new register and run
+// out of them. Measured: on a Zen 3, this order is 7% faster than adding after each product.
 JAX_GEMV_INLINE void AddWordDots(Words& first, Words& second, const Pairs (&a)[2], Pairs b) {
 #if defined(JAX_GEMV_VNNI) || defined(JAX_GEMV_SIMULATED)
   first = Pinned(AddWordDots(first, a[0], b));

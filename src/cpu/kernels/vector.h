@@ -135,6 +135,14 @@ constexpr int UnzipPieces(int i, int n) {
   return lane / piece * n + i / piece * piece + lane % piece;
 }
 
+// Likewise for `Zip`.
+template <int kHalf>
+constexpr int ZipPieces(int i, int n) {
+  const int piece = n * 16 / kRegisterBytes;
+  const int lane = Zip<kHalf>(i % piece, piece);
+  return lane / piece * n + i / piece * piece + lane % piece;
+}
+
 // Swaps each register's number with the place of its lanes within their 16-byte piece.
 template <typename V, size_t kCount>
 JAX_GEMV_INLINE void TransposePieces(V (&v)[kCount]) {

@@ -80,11 +80,10 @@ class LayeredStrip {
 #pragma unroll
     for (int octet = 0; octet < 4; ++octet) {
       const float factor = factors.scales[octet * Block::kGroups / 4] * x;
-      uint32_t pairs[4];
-      block.Decode(job_, factors, octet, pairs);
+      float values[8];
+      block.Decode(job_, factors, octet, values);
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        sums[8 * octet + i] += Half<kPacking>(pairs[i % 4], i >= 4) * factor;
+      for (int i = 0; i < 8; ++i) sums[8 * octet + i] += values[i] * factor;
     }
   }
 

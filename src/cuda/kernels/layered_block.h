@@ -72,22 +72,34 @@ struct Plane<0> {
   __device__ static uint32_t ReadOctet(const char* /*address*/, int /*octet*/) { return 0; }
 };
 
-// The values of an octet's codes as bf16, too small by `kCodeScale`, plus `addend`. Pair i is
-// elements i and i + 4.
+// The entries of a table of 16 bytes for elements i, i + 1, i + 4 and i + 5 of an octet.
+__device__ inline uint32_t LookUp(const uint32_t (&table)[4], uint32_t octet, int i) {
+  // `Permute` looks up four codes in half of the table, and their top bits choose the half.
+  const uint32_t codes = Permute(octet, 0, 0x3120);
+  const uint32_t entries = codes & 0x77777777;
+  const uint32_t halves = MaskAndSet(codes >> 1, 0x44444444, 0x32103210);
+  return Permute(Permute(table[0], table[1], entries >> 8 * i),
+                 Permute(table[2], table[3], entries >> 8 * i), halves >> 8 * i);
+}
+
+// One of the `ValueTerms` of an octet's codes as bf16, too small by `kCodeScale`, plus `addend`.
+// Pair i is elements i and i + 4.
 template <Packing kPacking>
 __device__ void DecodeOctet(const Layers& layers, uint32_t low, uint32_t high, uint32_t addend,
-                            uint32_t (&pairs)[4]) {
+                            int term, uint32_t (&pairs)[4]) {
   constexpr uint32_t kHighMask = (1 << HighBits(kPacking)) - 1;
-  if constexpr (TraitsOf(kPacking).value == Value::kFromTable) {
-    // `Permute` looks up four codes in half of the table, and their top bits choose the half.
-    const uint32_t codes = Permute(low, 0, 0x3120);
-    const uint32_t entries = codes & 0x77777777;
-    const uint32_t halves = MaskAndSet(codes >> 1, 0x44444444, 0x32103210);
+  if constexpr (TraitsOf(kPacking).value == Value::kFromFloats) {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      const uint32_t bytes =
-          Permute(Permute(layers.table[0], layers.table[1], entries >> 8 * i),
-                  Permute(layers.table[2], layers.table[3], entries >> 8 * i), halves >> 8 * i);
+      const uint32_t low_bytes = LookUp(layers.terms[term][0], low, i);
+      const uint32_t high_bytes = LookUp(layers.terms[term][1], low, i);
+      pairs[i] = Permute(low_bytes, high_bytes, 0x6240);
+      pairs[i + 1] = Permute(low_bytes, high_bytes, 0x7351);
+    }
+  } else if constexpr (TraitsOf(kPacking).value == Value::kFromTable) {
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const uint32_t bytes = LookUp(layers.table, low, i);
       pairs[i] = Unsigned<kPacking>(BytePair(bytes, 0), 0, addend);
       pairs[i + 1] = Unsigned<kPacking>(BytePair(bytes, 1), 0, addend);
     }
@@ -147,7 +159,7 @@ class LayeredBlock {
     }
   }
 
-  __device__ void Decode(const Job& job, const Factors& factors, int octet,
+  __device__ void Decode(const Job& job, const Factors& factors, int octet, int term,
                          uint32_t (&pairs)[4]) const {
     const uint32_t addend = factors.addends[octet * kOffsetGroups / 4];
     if constexpr (kPacking == Packing::kUint2) {  // An odd octet needs no shift of its own.
@@ -158,7 +170,22 @@ class LayeredBlock {
         pairs[i] = Unsigned<kPacking>(fields, i % 2 * 4 + up, addend);
       }
     } else {
-      DecodeOctet<kPacking>(job.layers, low_.Octet(octet), high_.Octet(octet), addend, pairs);
+      DecodeOctet<kPacking>(job.layers, low_.Octet(octet), high_.Octet(octet), addend, term, pairs);
+    }
+  }
+
+  // The same as floats, whose terms are added up.
+  __device__ void Decode(const Job& job, const Factors& factors, int octet,
+                         float (&values)[8]) const {
+#pragma unroll
+    for (int term = 0; term < ValueTerms(kPacking); ++term) {
+      uint32_t pairs[4];
+      Decode(job, factors, octet, term, pairs);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float part = Half<kPacking>(pairs[i % 4], i >= 4);
+        values[i] = term == 0 ? part : values[i] + part;
+      }
     }
   }
 
@@ -181,15 +208,20 @@ class LayeredBlock {
                         .Ahead(job.layers, column / kBlock, GroupOf(job, column));
     const auto within = static_cast<int>(column % kBlock);
     const int shift = within % 8 * 4;
-    uint32_t pairs[4];
-    DecodeOctet<kPacking>(job.layers, Low::ReadOctet(at.low, within / 8) >> shift,
-                          High::ReadOctet(at.high, within / 8) >> shift, job.layers.addend, pairs);
+    const uint32_t low = Low::ReadOctet(at.low, within / 8) >> shift;
+    const uint32_t high = High::ReadOctet(at.high, within / 8) >> shift;
+    float value = 0;
+#pragma unroll
+    for (int term = 0; term < ValueTerms(kPacking); ++term) {
+      uint32_t pairs[4];
+      DecodeOctet<kPacking>(job.layers, low, high, job.layers.addend, term, pairs);
+      value += Half<kPacking>(pairs[0], false);
+    }
     LayeredBlock block{};
     block.LoadFactors(job, at);
     const auto [scales, offsets, addends] = block.Widen(job, 1);
     const bool first = within < kBlock / kGroups;
-    return fmaf(Half<kPacking>(pairs[0], false) * kCodeScale<kPacking>,
-                first ? scales[0] : scales[kGroups - 1],
+    return fmaf(value * kCodeScale<kPacking>, first ? scales[0] : scales[kGroups - 1],
                 first ? offsets[0] : offsets[kOffsetGroups - 1]);
   }
 
@@ -240,7 +272,8 @@ class LayeredBlock {
 template <typename Visit>
 void SelectLayered(const Problem& p, Visit visit) {
   Select<Packing::kUint2, Packing::kUint3, Packing::kUint4, Packing::kUint5, Packing::kUint6,
-         Packing::kTable4>(p.packing, "this packing has no decoder for layered formats", visit);
+         Packing::kTable4, Packing::kFloats4, Packing::kUint1>(
+      p.packing, "this packing has no decoder for layered formats", visit);
 }
 
 }  // namespace jax_gemv::cuda

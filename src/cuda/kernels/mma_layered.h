@@ -85,7 +85,8 @@ class LayeredWarp {
  public:
   using Weights = LayeredRows<kPacking>;
   static constexpr Packing kLike = Block::kLike;
-  static constexpr int kRegisters = kColumns == kFewColumns ? 128 : 168;
+  static constexpr int kRegisters =
+      kColumns == kFewColumns && ValueTerms(kPacking) == 1 ? 128 : 168;
 
   __device__ static int PlaceOfOctet(const Shape& /*shape*/, int octet) { return octet; }
 
@@ -100,12 +101,14 @@ class LayeredWarp {
     const int odd = LaneG() % 2;
     const int loaded = LaneG() / 2 == LaneT() ? columns.count - odd : 0;
 #pragma unroll
-    for (int group = 0; group < Block::kGroups; ++group) {
+    for (int turn = 0; turn < Block::kGroups * ValueTerms(kPacking); ++turn) {
+      const int group = turn % Block::kGroups;
+      const int term = turn / Block::kGroups;
       uint32_t pairs[kOctets][2][4];
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
-        upper.Decode(job, factors[0], group * kOctets + i, pairs[i][0]);
-        lower.Decode(job, factors[1], group * kOctets + i, pairs[i][1]);
+        upper.Decode(job, factors[0], group * kOctets + i, term, pairs[i][0]);
+        lower.Decode(job, factors[1], group * kOctets + i, term, pairs[i][1]);
       }
 #pragma unroll
       for (int n = 0; n < kColumns / 2; ++n) {

@@ -55,6 +55,7 @@ struct Codes {
     if (p.packing == Packing::kFp8) return Fp8(code);
     if (p.packing == Packing::kInt8) return Signed(code);
     if (p.packing == Packing::kTable4) return Signed(Byte(p.format.table, code));
+    if (p.packing == Packing::kFloats4) return p.format.floats.values[code];
     return code - p.format.bias;
   }
 };

@@ -7,8 +7,10 @@
 #include <string>
 #include <thread>
 
+#include "attention_example.h"
 #include "cpu/product.h"
 #include "example.h"
+#include "sparse_example.h"
 #include "thread_pool.h"
 
 #ifdef __x86_64__
@@ -55,6 +57,15 @@ void CheckProduct(int seed, const cpu::Isa& isa, const cpu::Pool& pool) {
   Require(example.Result() == alone, "the bits depend on the number of threads");
 }
 
+template <typename Other, typename... Where>
+void CheckOther(int seed, const Where&... where) {
+  Other example(seed);
+  const auto alone = example.Run(1, where...);
+  example.Verify();
+  Require(example.Run(2 + seed % kThreads, where...) == alone,
+          "the bits depend on the number of threads");
+}
+
 void CheckRead(int seed, const cpu::Isa& isa, const cpu::Pool& pool) {
   std::vector<uint32_t> words(seed * 997 % 200000);
   std::iota(words.begin(), words.end(), seed);
@@ -64,6 +75,7 @@ void CheckRead(int seed, const cpu::Isa& isa, const cpu::Pool& pool) {
 }
 
 int CountFailures(int examples, const cpu::Isa& isa, const cpu::Pool& pool) {
+  static std::atomic<int> sparse_seed = 0;
   std::atomic<int> next = 0;
   std::atomic<int> failures = 0;
   const auto call = [&] {
@@ -72,6 +84,9 @@ int CountFailures(int examples, const cpu::Isa& isa, const cpu::Pool& pool) {
       try {
         CheckProduct(seed, isa, pool);
         CheckRead(seed, isa, pool);
+        if (seed % 4 == 0) CheckOther<AttentionExample>(seed, isa.routines, pool);
+        // All instruction sets share its code, so each gets other examples.
+        if (seed % 4 == 1) CheckOther<SparseExample>(sparse_seed++, pool);
       } catch (const std::invalid_argument& error) {
         ++failures;
         std::cerr << "seed " + std::to_string(seed) + ": " + error.what() + "\n";

@@ -30,6 +30,9 @@ LAYERS = {
     "fp8": files.fp8,
     "mxfp4": files.mxfp4,
     "mlx": files.mlx,
+    "modelopt": files.modelopt,
+    "bitsandbytes": files.bitsandbytes,
+    "autoround": files.autoround,
 }
 
 
@@ -118,7 +121,8 @@ def test_a_file_that_is_cut_anywhere(tmp_path, write):
         (b"weight", 12, "Q", 2**63, "tensor 'weight': its shape.* is too large"),
         (b"weight", 12, "Q", 0, "tensor 'weight': .* needs rows and columns"),
         (b"weight", 20, "I", 99, "tensor 'weight': its GGUF type, number 99, is unknown"),
-        (b"weight", 20, "I", 41, "tensor 'weight': its GGUF type, Q1_0, isn't supported"),
+        (b"weight", 20, "I", 41, "tensor 'weight': it has 288 bytes, but llama.cpp's Q1_0 takes"),
+        (b"weight", 20, "I", 9, "tensor 'weight': .*Q8_1"),
         (b"weight", 24, "Q", 2**64 - 32, "tensor 'weight': it ends at byte"),
         (b"weight", 24, "Q", 0, "tensor 'weight': its offset, 0, is unaligned or in another"),
     ],
@@ -243,7 +247,10 @@ def test_an_index_cant_name_a_file_outside_its_folder(tmp_path, name):
 @pytest.mark.parametrize(
     ("method", "change", "message"),
     [
-        ("gptq", {"quant_method": "bitsandbytes"}, "the method 'bitsandbytes' is unknown"),
+        ("gptq", {"quant_method": "hqq"}, "the method 'hqq' is unknown"),
+        ("bitsandbytes", {"load_in_8bit": True}, "8-bit weights aren't supported"),
+        ("modelopt", {"quant_algo": "W4A16_AWQ"}, "ModelOpt's 'W4A16_AWQ' isn't supported"),
+        ("autoround", {"packing_format": "mlx"}, "AutoRound's packing 'mlx' isn't supported"),
         ("gptq", {"checkpoint_format": "marlin"}, "layout 'marlin' is unknown"),
         ("gptq", {"bits": "4"}, "'bits' is '4', but must be of type int"),
         ("gptq", {"quant_method": "awq"}, r"tensor 'layer\.weight': its part 'layer\.scales' is"),
@@ -270,6 +277,14 @@ def test_packed_layers_need_a_config_and_sound_values(tmp_path, rng):
     parts, config, _ = files.fp8(rng)
     parts[".weight"][3, 3] = np.nan
     refused(write_layer(tmp_path, parts, config), "its codes hold NaN")
+    parts, config, _ = files.modelopt(rng)
+    parts[".weight_scale_2"] = np.float32(np.inf)
+    refused(write_layer(tmp_path, parts, config), "is inf, but must be one finite number")
+    parts, config, _ = files.bitsandbytes(rng)
+    parts[".weight.nested_absmax"][1] = np.nan
+    refused(write_layer(tmp_path, parts, config), "its scales hold NaN")
+    parts[".weight.quant_map"] = files.BITSANDBYTES["fp4"]
+    refused(write_layer(tmp_path, parts, config), "isn't nf4's table")
 
 
 @pytest.mark.parametrize("method", LAYERS)
@@ -348,8 +363,11 @@ def test_fuzzed_folders(tmp_path, method, data):
     target = data.draw(st.sampled_from(["config", "config", "index", *parts]))
     if target == "config":
         replace_somewhere(config, data.draw)
+    elif "quant_state" in target and data.draw(st.booleans()):
+        replace_somewhere(state := json.loads(parts[target].tobytes()), data.draw)
+        parts[target] = np.frombuffer(json.dumps(state).encode(), np.uint8)
     elif target in parts:
-        part = parts[target]
+        part = np.atleast_1d(parts[target])
         others = [part.T, part[1:], part[..., :1], part[:0], part[None], part.ravel()[0]]
         others += [np.ones(part.shape, dtype) for dtype in ("i1", "u1", "i4", "f4")]
         parts[target] = data.draw(st.sampled_from([*others, np.zeros_like(part), part[::-1]]))

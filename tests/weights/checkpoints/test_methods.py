@@ -175,7 +175,7 @@ def test_compressed_tensors_fp8(check, rng, block):
     check(parts, files.compressed_config("float-quantized", scheme), weights, "float8_e4m3fn")
 
 
-def test_compressed_tensors_fp4(check, rng):
+def test_compressed_tensors_fp4(check, tmp_path, rng):
     def config(name, size):
         scheme = {"type": "float", "num_bits": 4, "group_size": size}
         return files.compressed_config(f"{name}-pack-quantized", scheme)
@@ -189,11 +189,14 @@ def test_compressed_tensors_fp4(check, rng):
     check(
         parts | {".weight_global_scale": np.float32([4])}, config("nvfp4", 16), weights / 4, "nvfp4"
     )
-    # The library rounds each quotient to float32, and then multiplies.
-    values = np.repeat(parts[".weight_scale"].astype(np.float32), 16, -1)
-    weights = weights / values * (values / np.float32(7))
-    with pytest.warns(UserWarning, match="global scale"):
-        check(parts | {".weight_global_scale": np.float32([7])}, config("nvfp4", 16), weights, None)
+    # The library divides each scale. Here the reciprocal is rounded, and then that scale.
+    q = load(
+        write_layer(
+            tmp_path, parts | {".weight_global_scale": np.float32([7])}, config("nvfp4", 16), 2
+        )
+    )["layer.weight"]
+    assert q.format == "nvfp4"
+    np.testing.assert_allclose(q.dequantize(), weights / 7, rtol=1.5 * np.finfo(np.float32).eps)
 
 
 @pytest.mark.parametrize(
@@ -242,3 +245,90 @@ def test_mlx_fp8(check, rng):
     packed, scales = parts[".weight"].view(np.uint32), parts[".weight_scale_inv"].view(np.uint8)
     config = {"quantization": {"mode": "mxfp8", "bits": 8, "group_size": 32}}
     check({".weight": packed, ".scales": scales}, config, weights, "float8_e4m3fn")
+
+
+@pytest.mark.parametrize("own", [{"bits": 6}, {"bits": 6, "group_size": None}, {"group_size": 32}])
+def test_an_mlx_layers_entry_may_leave_out_its_bits_or_its_group_size(check, rng, own):
+    parts, _, weights = files.mlx(rng, bits=6, size=32)
+    check(parts, {"quantization": {"bits": 4, "group_size": 64, "layer": own}}, weights, "uint6")
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(("width", "length"), [(3, 256), (3, 100), (5, 64)])
+def test_older_compressed_tensors_split_no_code_between_words(check, rng, width, length, symmetric):
+    def repacked(words, count):
+        single = np.unpackbits(np.ascontiguousarray(words).view(np.uint8), -1, bitorder="little")
+        used = 32 // width * width
+        single = np.pad(single[:, : count * width], [(0, 0), (0, -(count * width) % used)])
+        single = np.pad(single.reshape(len(words), -1, used), [(0, 0), (0, 0), (0, 32 - used)])
+        return np.packbits(single, -1, bitorder="little").view(np.int32)[..., 0]
+
+    parts, config, weights = files.compressed(rng, (40, length), width, -1, symmetric)
+    check(parts, config, weights, f"uint{width}")
+    parts[".weight_packed"] = repacked(parts[".weight_packed"], length)
+    if not symmetric:
+        parts[".weight_zero_point"] = repacked(parts[".weight_zero_point"].T, 40).T
+    check(parts, config, weights, f"uint{width}")
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(("kind", "format"), [("nf4", "nf4"), ("fp4", "bnb_fp4")])
+@pytest.mark.parametrize(("shape", "size"), [((20, 128), 64), ((21, 96), 32), ((2, 9, 64), 64)])
+def test_bitsandbytes(check, rng, shape, size, kind, format, nested):
+    assert check(*files.bitsandbytes(rng, shape, kind, nested), format).group_size == size
+
+
+def test_nf4s_table_holds_the_quantiles_of_a_normal_distribution():
+    np.testing.assert_allclose(formats.FORMATS["nf4"].table, files.nf4_values(), atol=3e-7)
+
+
+def test_bitsandbytes_codes_may_be_stored_as_floats(check, rng):
+    parts, config, weights = files.bitsandbytes(rng)
+    parts[".weight"] = parts[".weight"].reshape(-1, 2).view("bfloat16")
+    check(parts, config, weights, "nf4")
+
+
+def test_bitsandbytes_blocks_that_cut_rows_anywhere_give_an_exact_array(check, rng):
+    with pytest.warns(UserWarning, match="blocks of 64 on rows of 75"):
+        check(*files.bitsandbytes(rng, (19, 75)), None)
+
+
+def test_modelopts_nvfp4(check, tmp_path, rng):
+    parts, config, weights = files.modelopt(rng)
+    check(parts, config, weights, "nvfp4")
+    older = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(older))
+    check(parts, {"model_type": "llama"}, weights, "nvfp4")
+    check(parts, {"quantization_config": {"producer": older["producer"]}}, weights, "nvfp4")
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "block", "shape"),
+    [
+        ("FP8", (-1, -1), ()),
+        ("FP8_PER_CHANNEL_PER_TOKEN", (1, -1), -1),
+        ("FP8_PB_WO", (32, 32), (2, 1, 5, 1)),
+    ],
+)
+def test_modelopts_fp8_in_a_mixed_model(check, rng, algorithm, block, shape):
+    parts, _, weights = files.fp8(rng, (64, 160), block)
+    parts[".weight_scale"] = parts.pop(".weight_scale_inv").reshape(shape)
+    layers = {"layer": {"quant_algo": algorithm, "group_size": 32}}
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+    config = {"quantization_config": settings | {"quantized_layers": layers}}
+    check(parts, config, weights, "float8_e4m3fn")
+
+
+@pytest.mark.parametrize("packing", ["auto_round:auto_gptq", "auto_round", "auto_round:auto_awq"])
+def test_autoround(check, rng, packing):
+    check(*files.autoround(rng, packing), "uint4")
+
+
+@pytest.mark.parametrize("key", ["layer", ".*lay.*"])
+def test_an_autoround_layer_may_have_a_scheme_of_its_own(check, rng, key):
+    parts, config, weights = files.autoround(rng, bits=8, size=64)
+    config["quantization_config"] |= {"bits": 4, "group_size": 32}
+    with pytest.raises(ValueError, match="fit 0 of the config's schemes"):
+        check(parts, config, weights, "uint8")
+    config["quantization_config"]["extra_config"][key] = {"bits": 8, "group_size": 64}
+    check(parts, config, weights, "uint8")

@@ -300,3 +300,15 @@ def test_metadata_follows_the_mapping_also_through_jit_and_is_no_leaf(path):
         assert pickle.loads(pickle.dumps(again)).metadata == {"name": "b"}
     exported = jax.export.export(double)(first).serialize()
     assert jax.export.deserialize(exported).call(second)["w"].tolist() == [2, 2]
+
+
+def test_the_sample_of_nf4_and_the_newest_gguf_types_still_opens():
+    folder = SAMPLES.parent / "nf4"
+    weights = np.load(folder / "weights.npz")
+    for found in (
+        load(folder / "saved.safetensors"),
+        pickle.loads((folder / "matrices.pickle").read_bytes()),
+    ):
+        assert {q.format for q in found.values()} == set(found) == set(weights)
+        for name, q in found.items():
+            np.testing.assert_array_equal(q.dequantize(), weights[name])

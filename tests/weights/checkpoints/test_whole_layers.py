@@ -20,6 +20,9 @@ METHODS = {
     "fp8": files.fp8,
     "mxfp4": files.mxfp4,
     "mlx": files.mlx,
+    "modelopt": files.modelopt,
+    "bitsandbytes": files.bitsandbytes,
+    "autoround": files.autoround,
 }
 
 
@@ -232,10 +235,12 @@ def test_fp8_experts_are_out_by_in_whichever_way_they_are_stored(
         assert_layer(tmp_path, weights, name)
 
 
-def test_a_lone_stack_of_experts_needs_the_models_width(tmp_path, rng):
+def test_a_lone_stack_of_experts_needs_the_models_width_or_its_writer(tmp_path, rng):
     parts, config, weights = files.fp8(rng, (2, 64, 96), (32, 32))
     tensors = {f"e.gate_up_proj{end.removeprefix('.weight')}": part for end, part in parts.items()}
     config |= {"model_type": "qwen3_vl_moe"}
+    assert_layer(write_folder(tmp_path, tensors, config), weights.mT, "e.gate_up_proj")
+    config |= {"transformers_version": "5.2.0"}
     refused(write_folder(tmp_path, tensors, config), r"'e\.gate_up_proj\.weight': .*\(in, out\)")
     write_folder(tmp_path, tensors, config | {"text_config": {"hidden_size": 64}})
     assert_layer(tmp_path, weights.mT, "e.gate_up_proj")
@@ -297,8 +302,16 @@ def test_gptqs_ambiguous_zero_point_needs_its_writers_name(tmp_path, rng, writer
         assert_layer(write_layer(tmp_path, parts, config), weights)
 
 
-def test_ten_3_bit_codes_in_a_word_arent_taken_for_a_stream(tmp_path, rng):
-    parts, config, weights = files.compressed(rng, (20, 100), bits=3, size=-1)
-    assert_layer(write_layer(tmp_path, parts, config), weights)
-    parts[".weight_packed"] = files.stream(rng.integers(0, 8, (20, 10, 10)), 3)[..., 0]
-    refused(write_layer(tmp_path, parts, config), "its words hold 10 codes of 3 bits")
+def test_a_stale_index_gives_way_to_one_whole_set_of_shards(tmp_path):
+    write_folder(tmp_path, {"a": np.float32(1), "b": np.float32(2)}, {}, shards=2)
+    places = {name: f"model-0000{i + 1}-of-00003.safetensors" for i, name in enumerate("abc")}
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": places}))
+    assert {name: w.item() for name, w in load(tmp_path).items()} == {"a": 1, "b": 2}
+    (tmp_path / "model-00002-of-00002.safetensors").unlink()
+    refused(tmp_path, "shard model-00001-of-00003.safetensors: No such file")
+
+
+def test_deepseek_v4_is_refused_by_name(tmp_path, rng):
+    parts, config, _ = files.fp8(rng, dtype="float8_e8m0fnu")
+    parts[".scale"] = parts.pop(".weight_scale_inv")
+    refused(write_layer(tmp_path, parts, config), "'layer.scale' shows DeepSeek-V4's own layout")

@@ -6,7 +6,7 @@ from jax_gemv._weights.formats import FORMATS, Format, Packing
 def is_layered(format: Format) -> bool:
     """Whether it is more than one array of 4-bit or 8-bit codes, with a float scale for a group."""
     traits = (format.table, format.subscales, format.exponent_scales, format.unit != 1)
-    return format.bits in (2, 3, 5, 6) or any(traits)
+    return format.bits in (1, 2, 3, 5, 6) or any(traits)
 
 
 def layered_formats(packing: Packing) -> list[Format]:
@@ -18,3 +18,8 @@ def stages_sums(format: Format) -> bool:
     """Whether its instances of `mma` keep sums of the vectors, which offsets are multiplied by."""
     sharing = layered_formats(format.packing) if is_layered(format) else [format]
     return any(each.has_offsets for each in sharing)
+
+
+def value_terms(format: Format) -> int:
+    """Kernels decode a layered format's value as the sum of so many bf16."""
+    return 1 if format.has_integer_values else 3

@@ -10,7 +10,7 @@ from jax_gemv._planning.kernels.cuda.cost import (
     Work,
     resident_threads,
 )
-from jax_gemv._planning.kernels.cuda.layered import is_layered, stages_sums
+from jax_gemv._planning.kernels.cuda.layered import is_layered, stages_sums, value_terms
 from jax_gemv._planning.kernels.cuda.search import Family, Shape, kernel, widens_nothing
 from jax_gemv._planning.kernels.cuda.tiling import Tiling, per_chunk, powers_of_two
 from jax_gemv._planning.problem import Problem
@@ -54,6 +54,8 @@ LAYERED_DECODE_INSTRUCTIONS = {
     "uint5": 66,
     "uint6": 69,
     "table4": 72,
+    "floats4": 300,
+    "uint1": 58,
 }
 SPLIT_INSTRUCTIONS = 64
 COLUMN_INSTRUCTIONS = 8
@@ -71,7 +73,7 @@ def widths(format: Format) -> tuple[int, ...]:
 
 def registers(format: Format, width: int, transposed: bool) -> int:
     if is_layered(format):
-        return 128 if width == 4 else 168
+        return 128 if width == 4 and format.has_integer_values else 168
     if (transposed or format.has_offsets) and width == 24:
         return 168
     if format.quantized and width == 8:
@@ -124,7 +126,7 @@ def shape(
 
     split = format.name == "float16" and terms > 1
     if is_layered(format):
-        products = max(2, ceil_div(columns, 2))
+        products = max(2, ceil_div(columns, 2)) * value_terms(format)
         per_fragment = LAYERED_DECODE_INSTRUCTIONS[format.packing.name]
     else:
         products = width // 8 * (2 if split else 1)

@@ -123,6 +123,21 @@ def nvfp4(blocks: Blocks) -> Piece:
     return Piece(in_runs(blocks.bytes(32), 4, 8), None, subscales=subscales)
 
 
+def q1_0(blocks: Blocks) -> Piece:
+    """A bit is the sign of its block's scale."""
+    size = blocks.half()
+    with np.errstate(over="ignore"):  # A scale that isn't finite is named later.
+        return Piece(in_order(blocks.bytes(16), 1), 2 * size, -size)
+
+
+def q2_0(blocks: Blocks) -> Piece:
+    return Piece(scales=blocks.half(), codes=in_order(blocks.bytes(16), 2))
+
+
+def f8_e4m3(blocks: Blocks) -> Piece:
+    return Piece(blocks.bytes(1), None)
+
+
 def tq1_0(blocks: Blocks) -> Piece:
     """A byte is a fraction of 256, whose digits in base 3 are the codes."""
     codes = []

@@ -4,6 +4,7 @@ The `gguf` package's reader goes past the end of a file without a word, so that 
 it busy for ever, and it makes several arrays for each token of a vocabulary.
 """
 
+import functools
 import math
 import struct
 from pathlib import Path
@@ -23,6 +24,28 @@ _ALIGNMENT = 32
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 """The code in `struct` and NumPy of each of GGUF's other types of value."""
+
+
+class BlockType(NamedTuple):
+    name: str
+    weights: int
+    size: int
+
+
+_NEWEST = {
+    41: BlockType("Q1_0", 128, 18),
+    42: BlockType("Q2_0", 64, 18),
+    43: BlockType("F8_E4M3", 1, 1),
+}
+"""The `gguf` package doesn't know them all, and forks of llama.cpp give these numbers to others."""
+
+
+@functools.cache
+def block_types() -> dict[int, BlockType]:
+    import gguf
+
+    known = gguf.GGML_QUANT_SIZES.items()
+    return {int(kind): BlockType(kind.name, *sizes) for kind, sizes in known} | _NEWEST
 
 
 class Tensor(NamedTuple):
@@ -163,11 +186,18 @@ def _tensors(
 ) -> dict[str, Tensor]:
     """In the header's order. `first` is the byte that offsets count from."""
     tensors, free = {}, 0
-    for name, dimensions, number, offset in sorted(records, key=lambda record: record.offset):
+    ordered = sorted(records, key=lambda record: record.offset)
+    starts = [*(record.offset for record in ordered), len(data) - first]
+    for (name, dimensions, number, offset), beyond in zip(ordered, starts[1:], strict=True):
         with within(f"tensor {name!r}"):
             if name in tensors:
                 raise ValueError("the header has it twice.")
             kind, size = _kind_and_size(dimensions, number)
+            if number in _NEWEST and size and not 0 <= beyond - offset - size < alignment:
+                raise ValueError(
+                    f"it has {beyond - offset} bytes, but llama.cpp's {kind} takes {size}. The "
+                    f"file is cut short, or is from a fork that has another type number {number}."
+                )
             if (end := first + offset + size) > len(data):
                 raise cut_short("it", end, len(data))
             if offset % alignment or (size and offset < free):
@@ -180,14 +210,11 @@ def _tensors(
 
 def _kind_and_size(dimensions: list[int], number: int) -> tuple[str, int]:
     """The size is in bytes. The first of GGUF's dimensions is the length of a row."""
-    import gguf
-
-    if number not in gguf.GGML_QUANT_SIZES:
+    if number not in block_types():
         raise ValueError(f"its GGUF type, number {number}, is unknown.")
-    kind = gguf.GGMLQuantizationType(number)
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    kind, weights, size = block_types()[number]
     if math.prod(filter(None, dimensions)) >= 2**56:
         raise ValueError(f"its shape, {dimensions}, is too large to be right.")
     if (row := dimensions[0] if dimensions else 1) % weights:
-        raise ValueError(f"its rows of {row} aren't whole {kind.name} blocks of {weights}.")
-    return kind.name, math.prod(dimensions) // weights * size
+        raise ValueError(f"its rows of {row} aren't whole {kind} blocks of {weights}.")
+    return kind, math.prod(dimensions) // weights * size

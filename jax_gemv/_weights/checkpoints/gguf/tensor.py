@@ -12,7 +12,7 @@ from jax_gemv._weights.checkpoints import assembly, host
 from jax_gemv._weights.checkpoints.assembly import Piece
 from jax_gemv._weights.checkpoints.errors import within
 from jax_gemv._weights.checkpoints.gguf import blocks, codebooks, layers
-from jax_gemv._weights.checkpoints.gguf.header import Tensor
+from jax_gemv._weights.checkpoints.gguf.header import Tensor, block_types
 from jax_gemv._weights.checkpoints.gguf.layers import DENSE
 from jax_gemv._weights.formats import BLOCK, FORMATS, GGUF_NAMES
 from jax_gemv._weights.quantized_matrix import QuantizedMatrix
@@ -35,6 +35,9 @@ _QUANTIZED: dict[str, Callable[[blocks.Blocks], Piece]] = {
     "NVFP4": blocks.nvfp4,
     "TQ1_0": blocks.tq1_0,
     "TQ2_0": blocks.tq2_0,
+    "Q1_0": blocks.q1_0,
+    "Q2_0": blocks.q2_0,
+    "F8_E4M3": blocks.f8_e4m3,
     "IQ1_S": codebooks.iq1_s,
     "IQ1_M": codebooks.iq1_m,
     "IQ2_XXS": codebooks.iq2_xxs,
@@ -120,7 +123,7 @@ def _matrix(tensor: Tensor, factors: np.ndarray | None = None) -> QuantizedMatri
     format = FORMATS[GGUF_NAMES.get(kind, kind.lower())]
     assembly.check_shape(shape)
     rows_of_bytes = tensor.data.reshape(math.prod(shape[:-1]), -1)
-    size = _block_bytes(kind)
+    size = next(each.size for each in block_types().values() if each.name == kind)
 
     def piece(rows: slice) -> Piece:
         own = blocks.Blocks(rows_of_bytes[rows].reshape(-1, size), tensor.byte_order)
@@ -129,13 +132,8 @@ def _matrix(tensor: Tensor, factors: np.ndarray | None = None) -> QuantizedMatri
 
     if kind == "MXFP4" and factors is not None:
         format = FORMATS["nvfp4"]  # It has the same codes, under scales that are floats.
-    return assembly.matrix(piece, shape, format, format.group_size or BLOCK)
-
-
-def _block_bytes(kind: str) -> int:
-    import gguf
-
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
+    group_size = None if kind == "F8_E4M3" else format.group_size or BLOCK
+    return assembly.matrix(piece, shape, format, group_size)
 
 
 def _times(piece: Piece, factors: np.ndarray, kind: str) -> Piece:

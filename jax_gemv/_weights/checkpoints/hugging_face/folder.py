@@ -1,5 +1,7 @@
 """Reads a Hugging Face folder: its config, and its one safetensors file or its shards."""
 
+import glob
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -107,6 +109,14 @@ def _is_beside(name: str) -> bool:
     return bool(re.fullmatch(r"(\./)?(?!\.\.?$)[^/\\:\0]+", name))
 
 
+def _only_set_of_shards(index: Path) -> list[str]:
+    """Those beside a stale index, as MLX leaves one, if they are all the numbers of one set."""
+    stem = index.name.removesuffix(INDEX)
+    found = sorted(path.name for path in index.parent.glob(f"{glob.escape(stem)}-*.safetensors"))
+    whole = [f"{stem}-{i + 1:05}-of-{len(found):05}.safetensors" for i in range(len(found))]
+    return found if found == whole else []
+
+
 def _shards(index: Path) -> Tensors:
     document = json_file(index)
     with within(index.name):
@@ -119,8 +129,13 @@ def _shards(index: Path) -> Tensors:
                     f"tensor {name!r} is said to be in {places[name]!r}, which is outside the "
                     "folder. A shard must lie beside its index."
                 )
+    files = list(dict.fromkeys(places.values()))
+    if not any(os.path.lexists(index.parent / file) for file in files) and (
+        others := _only_set_of_shards(index)
+    ):
+        places, files = {}, others
     shards = {}
-    for file in dict.fromkeys(places.values()):
+    for file in files:
         with within(f"shard {file}"):
             shards[file] = safetensors_file.read(index.parent / file)[0]
     for name, file in places.items():

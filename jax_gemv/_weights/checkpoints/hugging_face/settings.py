@@ -17,6 +17,7 @@ _OWN_FILES = {
     "quant_config.json": "awq",
     "quantization_config.json": None,
 }
+_MODELOPT = "hf_quant_config.json"
 _ROTATES = "rotates the inputs of layers"
 _REFUSED = {
     "rotation": _ROTATES,
@@ -38,8 +39,12 @@ def find(folder: Path) -> Settings:
         with within(name):
             _check_modules(config)
             settings = settings or _in_config(config)
-    if not settings and json_file(folder / "hf_quant_config.json"):
-        return {"quant_method": "modelopt"}
+    if str(settings.get("quant_method", "modelopt")).startswith("modelopt"):
+        own = json_file(folder / _MODELOPT)
+        if own or "quant_algo" in settings or "quant_method" in settings:
+            with within(_MODELOPT):
+                own = field(own, "quantization", dict, {})
+            settings = settings | own | {"quant_method": "modelopt"}
     for name, method in _OWN_FILES.items():
         if own := json_file(folder / name):
             own = {"quant_method": method or settings.get("quant_method")} | own

@@ -12,7 +12,17 @@ from jax_gemv._weights.checkpoints import safetensors_file
 from jax_gemv._weights.checkpoints.contents import Entry
 from jax_gemv._weights.checkpoints.errors import field, within
 from jax_gemv._weights.checkpoints.hugging_face import leftovers
-from jax_gemv._weights.checkpoints.methods import awq, compressed_tensors, fp8, gptq, mlx, mxfp4
+from jax_gemv._weights.checkpoints.methods import (
+    autoround,
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    fp8,
+    gptq,
+    mlx,
+    modelopt,
+    mxfp4,
+)
 from jax_gemv._weights.checkpoints.methods.layer import Layer
 from jax_gemv._weights.checkpoints.safetensors_file import Tensors
 
@@ -23,6 +33,9 @@ _METHODS: dict[str, Any] = {
     "fp8": fp8,
     "mxfp4": mxfp4,
     "mlx": mlx,
+    "modelopt": modelopt,
+    "bitsandbytes": bitsandbytes,
+    "auto-round": autoround,
 }
 
 
@@ -40,6 +53,7 @@ def entries(tensors: Tensors, settings: dict[str, Any], config: dict[str, Any]) 
         if (method := _METHODS.get(name.lower())) is None:
             raise ValueError(f"the method {name!r} is unknown. These are: {', '.join(_METHODS)}.")
         read = method.reader(settings)
+    fp8.check_is_not_deepseek_v4(tensors)
     rest, layers = dict(tensors), {}
     for layer in dict.fromkeys(method.layer_of(*item) for item in tensors.items()):
         if layer is not None:
@@ -55,7 +69,7 @@ def entries(tensors: Tensors, settings: dict[str, Any], config: dict[str, Any]) 
         raise ValueError(f"tensor {min(twice)!r} is there both as an array and packed.")
     _check_neighbours(rest, layers)
     leftovers.check_no_codes(rest, f"the config's method, {name!r}, has no such layers.")
-    if method is awq:
+    if method in (awq, autoround):
         awq.check_activations(rest)
     return dict(sorted((safetensors_file.entries(rest) | found).items()))
 

@@ -28,7 +28,7 @@ def reader(settings: dict[str, Any]) -> Callable[[Layer], Any]:
     if (bits := field(settings, "w_bit" if is_older else "bits", int)) != 4:
         raise ValueError(f"'bits' is {bits}, but AWQ has 4.")
     size = gptq.group_size(settings, "q_group_size" if is_older else "group_size")
-    return functools.partial(_read, size)
+    return functools.partial(read, size)
 
 
 def check_activations(others: dict[str, np.ndarray]) -> None:
@@ -44,7 +44,7 @@ def _unpack(words: np.ndarray) -> np.ndarray:
     return nibbles.transpose(1, 3, 2, 0).reshape(-1, len(words))
 
 
-def _read(size: int, layer: Layer) -> Any:
+def read(size: int, layer: Layer) -> Any:
     packed = layer.take(".qweight", ("int32",), None, None)
     length, words = packed.shape
     size = length if size == -1 else size

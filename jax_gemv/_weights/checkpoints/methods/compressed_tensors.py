@@ -15,7 +15,7 @@ from jax_gemv._weights.checkpoints.bits import in_order
 from jax_gemv._weights.checkpoints.errors import field
 from jax_gemv._weights.checkpoints.methods import fp8, gptq, mxfp4, nvfp4
 from jax_gemv._weights.checkpoints.methods.grouped import Grouped, checked_groups
-from jax_gemv._weights.checkpoints.methods.layer import FLOATS, Layer, before, count, rows_of
+from jax_gemv._weights.checkpoints.methods.layer import Layer, before, count, rows_of
 
 _ENDINGS = ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx", "_global_scale")
 PARTS = (*(f".weight{ending}" for ending in _ENDINGS), ".qscale_weight")
@@ -109,24 +109,26 @@ def _floats(scheme: _Scheme, layer: Layer) -> Callable[[], Any]:
         exponents = layer.take(_scale(layer), mxfp4.EXPONENTS, *shape)
         return functools.partial(mxfp4.matrix, packed, exponents)
     subscales = layer.take(_scale(layer), ("float8_e4m3fn",), *shape)
-    divisor = float(layer.take(".weight_global_scale", FLOATS, ...).item())
-    return functools.partial(nvfp4.matrix, packed, subscales, divisor)
+    return functools.partial(
+        nvfp4.matrix, packed, subscales, 1 / layer.number(".weight_global_scale")
+    )
 
 
 def _integers(scheme: _Scheme, layer: Layer) -> Callable[[], Any]:
     """As `_floats`. Packed codes and zero points are unsigned, and others are int8."""
-    bits = scheme.bits
+    bits, in_words = scheme.bits, False
     if ".weight" in layer.parts:
         stored = layer.take(".weight", ("int8",), ..., None, None)
         shape, bits = stored.shape, 8
     else:
         stored = layer.take(".weight_packed", ("int32",), ..., None, None)
         shape = tuple(layer.take(".weight_shape", ("int32", "int64"), stored.ndim).tolist())
-        layer.take(".weight_packed", ("int32",), *shape[:-1], count(shape[-1] * bits, 32))
-        _check_no_padded_words(stored, bits, shape[-1])
+        in_words = _has_whole_codes(stored, bits, shape[-1])
+        layer.take(".weight_packed", ("int32",), *shape[:-1], _words(shape[-1], bits, in_words))
+    unpack = _in_words if in_words else in_order
 
     def codes(rows: slice) -> np.ndarray:
-        unpacked = in_order(rows_of(stored)[rows], bits)[:, : shape[-1]]
+        unpacked = unpack(rows_of(stored)[rows], bits)[:, : shape[-1]]
         return unpacked ^ 0x80 if stored.dtype == np.int8 else unpacked
 
     grouped, zeros = _grouped(scheme, layer, shape, codes), layer.parts.get(".weight_zero_point")
@@ -134,9 +136,9 @@ def _integers(scheme: _Scheme, layer: Layer) -> Callable[[], Any]:
         return functools.partial(grouped.with_zeros, bits, 2 ** (bits - 1))
     if zeros is not None and zeros.dtype == np.int32:
         *stack, height, _ = shape
-        sizes = *stack, count(height * bits, 32), grouped.scales.shape[-1]
+        sizes = *stack, _words(height, bits, in_words), grouped.scales.shape[-1]
         words = layer.take(".weight_zero_point", ("int32",), *sizes).swapaxes(-1, -2)
-        points = in_order(rows_of(words), bits)[:, :height].reshape(*words.shape[:-1], height)
+        points = unpack(rows_of(words), bits)[:, :height].reshape(*words.shape[:-1], height)
         return functools.partial(grouped.with_zeros, bits, rows_of(points.swapaxes(-1, -2)))
     signed = fp8.row_factors(layer, ".weight_zero_point", ("int8",), shape, scheme.block)[0]
     if not -(2 ** (bits - 1)) <= signed.min() <= signed.max() < 2 ** (bits - 1):
@@ -144,15 +146,20 @@ def _integers(scheme: _Scheme, layer: Layer) -> Callable[[], Any]:
     return functools.partial(grouped.with_zeros, bits, signed + np.int16(2 ** (bits - 1)))
 
 
-def _check_no_padded_words(words: np.ndarray, bits: int, length: int) -> None:
-    """Older versions never split a code between words. In a short row, as many words hold both."""
-    per_word, spare = divmod(32, bits)
-    is_ambiguous = spare and 1 < words.shape[-1] == count(length, per_word)
-    if is_ambiguous and not (words.view(np.uint32) >> (32 - spare)).any():
-        raise ValueError(
-            f"its words hold {per_word} codes of {bits} bits each, as older versions of "
-            "compressed-tensors pack them. That isn't supported."
-        )
+def _has_whole_codes(words: np.ndarray, bits: int, length: int) -> bool:
+    """Older versions never split a code between words, and leave a word's last bits 0."""
+    spare = 32 % bits
+    fits = spare > 0 and words.shape[-1] == _words(length, bits, in_words=True)
+    return fits and int(words.view(np.uint32).max()) >> (32 - spare) == 0
+
+
+def _words(length: int, bits: int, in_words: bool) -> int:
+    return count(length, 32 // bits) if in_words else count(length * bits, 32)
+
+
+def _in_words(words: np.ndarray, bits: int) -> np.ndarray:
+    shifts = np.arange(32 // bits, dtype=np.int32) * bits
+    return (words[..., None] >> shifts & 2**bits - 1).astype(np.uint8).reshape(len(words), -1)
 
 
 def _has_act_order(layer: Layer) -> bool:

@@ -27,7 +27,13 @@ def are_transposed(layer: Layer) -> bool:
     width = layer.model_size("hidden_size")
     if rows != columns and width in (rows, columns) and ("up" in own or "down" in own):
         return width == (rows if "up" in own else columns)
-    if (model := str(layer.config.get("model_type"))).startswith(_KNOWN_TRANSPOSED):
+    model, writer = (
+        str(layer.config.get(key, 4)) for key in ("model_type", "transformers_version")
+    )
+    # Only Transformers 5 writes Qwen3-VL's the other way round, and it always gives its version.
+    if model.startswith("qwen3_vl_moe") and writer.partition(".")[0] == "4":
+        return True
+    if model.startswith(_KNOWN_TRANSPOSED):
         raise ValueError(
             f"the experts of a {model} model may be stored as (in, out) or as (out, in), and "
             "neither the other projection nor the config's 'hidden_size' tells which. Pass the "

@@ -35,7 +35,16 @@ def reader(settings: dict[str, Any]) -> Callable[[Layer], Any]:
     for pattern, own in field(settings, "dynamic", dict, {}).items() if is_gptqmodel else ():
         if isinstance(own, dict) and block_of(own, "weight_block_size") not in (None, block):
             raise ValueError(f"'dynamic' gives {pattern!r} a 'weight_block_size' of its own.")
-    return functools.partial(_read, block, semantics == "inverse")
+    return functools.partial(read, block, semantics == "inverse")
+
+
+def check_is_not_deepseek_v4(tensors: dict[str, np.ndarray]) -> None:
+    for name, tensor in tensors.items():
+        if name.endswith(".scale") and tensor.dtype.name == "float8_e8m0fnu":
+            raise ValueError(
+                f"tensor {name!r} shows DeepSeek-V4's own layout of FP8 and FP4, which isn't "
+                "supported. Use a GGUF file of the model, or a folder that another tool quantized."
+            )
 
 
 def block_of(settings: dict[str, Any], key: str) -> tuple[int, ...] | None:
@@ -45,7 +54,7 @@ def block_of(settings: dict[str, Any], key: str) -> tuple[int, ...] | None:
     return block
 
 
-def _read(block: tuple[int, ...] | None, divides: bool, layer: Layer) -> Any:
+def read(block: tuple[int, ...] | None, divides: bool, layer: Layer) -> Any:
     weight = layer.which(".weight", "")
     scale = layer.which(*_SCALE_ENDINGS, "_scale_inv") if weight else "_scale_inv"
     layer.refuse(*(ending for ending in _SCALE_ENDINGS if ending != scale))

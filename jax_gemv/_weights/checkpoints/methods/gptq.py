@@ -47,7 +47,7 @@ def reader(settings: dict[str, Any]) -> Callable[[Layer], Any]:
             raise ValueError(f"'bits' is {bits}, which GPTQModel packs in an unsupported layout.")
         widths = [width for width in widths if width not in _PLANAR]
     points = _first_version(writer) if layout == "gptq" else in_order
-    return functools.partial(_read, widths, group_size(settings), points)
+    return functools.partial(read, widths, group_size(settings), points)
 
 
 def _first_version(writer: str) -> Callable[..., Any]:
@@ -55,20 +55,20 @@ def _first_version(writer: str) -> Callable[..., Any]:
     if "gptqmodel:" in writer:
         return _plus_one_in_words
     if re.search(r"auto_gptq:0\.[0-4]\.", writer):
-        return _plus_one
+        return plus_one
     return _plus_one_wrapped if re.search(r"auto_gptq:0\.[7-9]\.", writer) else _plus_one_if_clear
 
 
-def _plus_one(zeros: np.ndarray, bits: int) -> np.ndarray:
+def plus_one(zeros: np.ndarray, bits: int) -> np.ndarray:
     return in_order(zeros, bits) + np.int16(1)
 
 
 def _plus_one_wrapped(zeros: np.ndarray, bits: int) -> np.ndarray:
-    return _plus_one(zeros, bits) % 2**bits
+    return plus_one(zeros, bits) % 2**bits
 
 
 def _plus_one_if_clear(zeros: np.ndarray, bits: int) -> np.ndarray:
-    points = _plus_one(zeros, bits)
+    points = plus_one(zeros, bits)
     if (points == 2**bits).any():
         raise ValueError(
             f"its qzeros hold {2**bits - 1}, which AutoGPTQ 0.4 reads as a zero point of "
@@ -86,7 +86,7 @@ def _plus_one_in_words(zeros: np.ndarray, bits: int) -> np.ndarray:
     return in_order(zeros.view(np.uint32) + ones, bits)
 
 
-def _read(widths: list[int], size: int, zero_points: Callable[..., Any], layer: Layer) -> Any:
+def read(widths: list[int], size: int, zero_points: Callable[..., Any], layer: Layer) -> Any:
     scales = layer.take(".scales", FLOATS, None, None)
     groups, outputs = scales.shape
     words = layer.take(".qzeros", ("int32",), groups, None).shape[1]

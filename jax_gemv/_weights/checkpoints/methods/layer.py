@@ -59,6 +59,16 @@ class Layer:
             )
         return part
 
+    def number(self, ending: str) -> np.float32:
+        """A part that holds one finite float, and not 0."""
+        part = self.take(ending, FLOATS, ...)
+        if part.size != 1 or not np.isfinite(part).all() or not part.all():
+            found = part.item() if part.size == 1 else f"of shape {list(part.shape)}"
+            raise ValueError(
+                f"its part {self.name + ending!r} is {found}, but must be one finite number, not 0."
+            )
+        return np.float32(part.item())
+
 
 def before(name: str, *endings: str) -> str | None:
     """The name without its ending, if it has one of these."""

@@ -45,12 +45,14 @@ def stated(settings: dict[str, Any]) -> Scheme:
 
 
 def of(layer: Layer, settings: dict[str, Any]) -> Scheme:
-    if own := settings.get(layer.name):
-        return stated(own if isinstance(own, dict) else settings)
     default = stated(settings)
     words = layer.take(".weight", ("uint32",), ..., None, None).shape[-1]
     scales = layer.take(".scales", (*FLOATS, "uint8"), ..., None, None)
     groups, is_affine = scales.shape[-1], scales.dtype != np.uint8
+    if isinstance(own := settings.get(layer.name), dict) and own:
+        return stated(_completed(own, 32 * words // groups))
+    if own:
+        return default
     fitting = [
         scheme
         for scheme in dict.fromkeys((default, *_FIXED, *_AFFINE))
@@ -73,6 +75,14 @@ def of(layer: Layer, settings: dict[str, Any]) -> Scheme:
         f"and its shapes fit {choices}. Add {layer.name!r} with its 'bits' and 'group_size' to the "
         "config's 'quantization'."
     )
+
+
+def _completed(own: dict[str, Any], group_bits: int) -> dict[str, Any]:
+    """A layer's entry may leave out its bits or its group size, since each gives the other."""
+    bits, size = (field(own, key, int, 0) for key in ("bits", "group_size"))
+    if not bits and not size:
+        bits = 8 if own.get("mode") == "mxfp8" else 4  # MLX's defaults.
+    return own | {"bits": bits or group_bits // size, "group_size": size or group_bits // bits}
 
 
 def _width(layer: Layer) -> int | None:

@@ -62,4 +62,13 @@ JAX_GEMV_INLINE Bytes16 LookUp(Bytes16 table, Bytes16 at) {
 #endif
 }
 
+JAX_GEMV_INLINE Words LookUp(Words table, Words at) {
+  return Words(LookUp(Bytes16(table), Bytes16(at)));
+}
+
+template <int kBytes>
+JAX_GEMV_INLINE Words LoadRepeated(const void* from) {
+  return kBytes == 8 ? Words(Splat(Load<uint64_t>(from))) : Load<Words>(from);
+}
+
 }  // namespace jax_gemv::cpu::JAX_GEMV_ISA

@@ -1,0 +1,1 @@
+"""Products with JAX's own `BCSR` and `BCOO` matrices."""
