@@ -8,6 +8,8 @@ LOCK ?= locks/environment.txt
 # `full` builds every module for every processor, and `host` only what this machine can use. `quick`
 # adds the emulator to that.
 FLAVOR ?= full
+# With OFF, `make peers` builds llama.cpp for AVX2 rather than for this processor.
+NATIVE ?= ON
 # The newest JAX and the abi3 wheel need Python 3.12 or newer.
 NEWER_PYTHON ?= python3.12
 
@@ -167,7 +169,8 @@ tables: $(VENV)/.test
 	$(BIN)/python benchmarks/doc_tables.py
 
 peers: $(VENV)/.pip
-	CMAKE_ARGS=-DGGML_NATIVE=ON $(INSTALL) --no-binary llama-cpp-python --group peers
+	CMAKE_ARGS=-DGGML_NATIVE=$(NATIVE) $(INSTALL) --no-cache-dir --no-binary llama-cpp-python \
+	  --group peers
 
 # Only jaxlib's headers are needed to build, so what it depends on is left out.
 lock: $(VENV)/.pip

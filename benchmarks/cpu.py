@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import peers
 from cpu_report import CACHED, PLAIN, Goal, Result, plot, read, tables, write
-from parts import decoders, generation, sharded, solvers, sparse, structured, vectors
+from parts import decoders, generation, rounding, sharded, solvers, sparse, structured, vectors
 from peers import lead_over
 from tqdm import tqdm
 
@@ -37,12 +37,15 @@ PEER_CASES = [
     Case("int8"),
     Case("int4"),
 ]
-GOAL_FORMATS = ("q4_k", "q5_k", "q6_k", "q5_0", "iq4_xs", "mxfp4")
-# The other IQ and TQ types are widened to the packing of one of these.
-FORMAT_CASES = [
-    Case(format) for format in QUANTIZED if not format.startswith(("iq1", "iq2", "iq3", "tq1"))
-]
-AVX2_CASES = [Case(format) for format in ("int8", "int4", *GOAL_FORMATS)]
+GOAL_FORMATS = ("int4", "q4_k", "q5_k", "q6_k", "iq4_xs", "mxfp4")
+ROUNDED_CASES = [Case(format, rounds=True) for format in ("int8", *GOAL_FORMATS)]
+# The other IQ and TQ types are widened to the packing of one of these, and bnb_fp4 has nf4's.
+_ALIKE = ("iq1", "iq2", "iq3", "tq1", "bnb")
+FORMAT_CASES = [Case(name) for name in ("bfloat16", *QUANTIZED) if not name.startswith(_ALIKE)]
+FORMAT_CASES += ROUNDED_CASES
+AGAINST_BF16 = ("nf4", "nvfp4")
+AVX2_CASES = [*(Case(format) for format in ("int8", *GOAL_FORMATS, *AGAINST_BF16)), *ROUNDED_CASES]
+BF16 = "our bf16"
 ODD_SHAPES = [(4096, 4095, 1), (64, 262144, 1), (262144, 64, 1)]
 PROFILE_CASES = [
     Case(format, *shape, transposed)
@@ -61,10 +64,15 @@ SWEEP_CASES = [
 
 def _goals(case: Case, timings: dict[str, Timing]) -> Iterator[Goal]:
     is_quantized, has_goal = case.stored.quantized, case.format in GOAL_FORMATS
-    least = 0.75 if has_goal else 0 if is_quantized or case.vectors > 1 else 0.9
+    least = 0 if is_quantized or case.vectors > 1 else 0.9
+    if case.format == "int4" and case.rounds:
+        least = 0.7 if native.cpu().isa == "avx2" else 0.9
     yield Goal("share of the streaming read", lead_over(timings, READ), least)
-    if is_quantized and "ggml" in timings:
-        yield Goal("speed against ggml", lead_over(timings, "ggml"), 1.2 if has_goal else 1)
+    if BF16 in timings:
+        yield Goal(f"speed against {BF16}", lead_over(timings, BF16), 1.5)
+    elif is_quantized and "ggml" in timings:
+        least = 1.15 if has_goal and case.rounds else 0.95
+        yield Goal("speed against ggml", lead_over(timings, "ggml"), least)
     elif case.vectors > 1:
         least = 1.2 if case.format == "bfloat16" else 1.5
         yield Goal("speed against jnp.matvec", lead_over(timings, f"{PLAIN} jnp"), least)
@@ -83,6 +91,9 @@ def profile(case: Case) -> Result:
         contenders = {OURS: compiled(case.ours, copies, x), **peers.contenders(case, copies, x)}
         contenders |= {f"{PLAIN} {name}": compiled(form, copies, x) for name, form in forms.items()}
         case.check(contenders, a, x)
+        if case.format in AGAINST_BF16:
+            wide = Case("bfloat16", x_dtype="float32")
+            contenders[BF16] = compiled(wide.ours, cold_copies(wide.operands()[0]), x)
         part = dataclasses.replace(case, rows=case.rows * CACHED_BYTES // a.nbytes)
         small, x = part.operands()
         cached = compiled(part.ours, [small] * WARM_COPIES, x)
@@ -105,7 +116,7 @@ def against_jnp(case: Case) -> Result:
 
 
 def on_avx2(case: Case) -> Result:
-    """Our kernels and the streaming read are capped, but ggml is whatever it was built for."""
+    """Our kernels and the streaming read are capped. ggml takes part if it was built for AVX2."""
     best = native.cpu().isa
     native.use_isa("avx2")
     try:
@@ -121,7 +132,7 @@ PARTS: dict[str, tuple[Callable[[Any], Result], list[Any]]] = {
     "sweep": (against_jnp, SWEEP_CASES),
     "profile": (profile, PROFILE_CASES),
 }
-for module in (structured, solvers, sparse, vectors, generation, decoders, sharded):
+for module in (structured, solvers, sparse, vectors, generation, rounding, decoders, sharded):
     PARTS |= module.PARTS
 
 

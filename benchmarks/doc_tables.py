@@ -12,14 +12,14 @@ import textwrap
 from pathlib import Path
 
 from cpu_report import CACHED, PLAIN, Result, Results, markdown, ms, read, shown, table, time_of
-from parts import decoders, generation, sharded, solvers, sparse, structured, vectors
+from parts import decoders, generation, rounding, sharded, solvers, sparse, structured, vectors
 
 from jax_gemv._measure.cases import OURS, READ
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SQUARE = " matvec 4096x4096"
+SQUARE, ROUNDED = " matvec 4096x4096", ", 16 bits"
 
 
 def machine(about: dict[str, str]) -> str:
@@ -32,18 +32,27 @@ def machine(about: dict[str, str]) -> str:
 
 def headline(results: Results) -> str:
     rows = []
-    for format in ("bfloat16", "int8", "int4"):
-        result = results["peers"][format + SQUARE]
-        times = (ms(result.best(name), " ms") for name in (OURS, PLAIN, "ggml", READ))
-        rows.append([f"4096 × 4096, {format}", *times])
-    for case in ("135M BF16", "135M Q4_K_M"):
-        result = results["generation"][case]
-        names = OURS, PLAIN, generation.PEER, READ
-        rates = (generation.rate(name, " tokens/s")(result) for name in names)
-        rows.append([f"Decoding SmolLM2-{case}, after a prompt of 512 tokens", *rates])
-    return markdown(
-        ["", "jax-gemv", "Plain JAX", "ggml, llama.cpp", "Just reading the bytes"], rows
-    )
+    for label, case in ("bf16", f"bfloat16{SQUARE}"), ("`q4_k`", f"q4_k{SQUARE}{ROUNDED}"):
+        ours, plain, peer = (
+            ms(results["formats"][case].best(n), " ms") for n in (OURS, PLAIN, "ggml")
+        )
+        rows.append([f"One 4096 × 4096 product, {label}", ours, plain, f"{peer} in ggml"])
+    for label, mix, step in (
+        ("Reading a prompt of 512 tokens", "Q4_K_M", "prompt, "),
+        ("Decoding after it", "Q4_K_M", ""),
+        ("The same", "BF16", ""),
+    ):
+        result = results["generation"][f"135M {mix}"]
+        names = OURS, PLAIN, generation.PEER
+        ours, plain, peer = (generation.rate(step + n, " tokens/s")(result) for n in names)
+        rows.append([f"{label}, SmolLM2-135M {mix}", ours, plain, f"{peer} in llama.cpp"])
+    result = results["styles"][decoders.HEADLINE]
+    rates = (generation.rate(name, " tokens/s")(result) for name in (decoders.SCANNED, PLAIN))
+    rows.append(["An ordinary JAX decoder in bf16, under `accelerate`", *rates, ""])
+    result = results["sparse_solvers"]["CG, poisson2d, float32"]
+    ours, plain, peer = (ms(result.best(name), " ms") for name in (OURS, PLAIN, sparse.PEER))
+    rows.append(["50 steps of sparse CG, under `accelerate`", ours, plain, f"{peer} in SciPy"])
+    return markdown(["", "jax-gemv", "Plain JAX", "Others"], rows)
 
 
 def format_speeds(results: Results) -> str:
@@ -54,14 +63,15 @@ def format_speeds(results: Results) -> str:
 
     rows = [
         [
-            f"`{case.removesuffix(SQUARE)}`",
+            re.sub(r"^\w+", r"`\g<0>`", case.replace(SQUARE, "")),
+            ms(result.best(OURS)),
             *ratios(result),
             shown(result.best(CACHED) / result.best(OURS), ".0%"),
             *ratios(results["avx2"].get(case)),
         ]
         for case, result in results["formats"].items()
     ]
-    header = ["Format", "Of a read's speed", "Against ggml", "Arithmetic alone"]
+    header = ["Format", "Milliseconds", "Of a read's speed", "Against ggml", "Arithmetic alone"]
     return markdown([*header, "AVX2: of a read's", "AVX2: against ggml"], rows)
 
 
@@ -98,7 +108,7 @@ _TIMES = {"Read": time_of(READ), "jax-gemv": time_of(OURS), "Plain JAX": time_of
 _TIMES |= {name: time_of(name) for name in ("NumPy", "PyTorch", "ggml")}
 TABLES = {"products": table("peers", "Case", _TIMES), "headline": headline, "sweep": sweep}
 TABLES |= {"format speeds": format_speeds, "formats": lambda _: quantization_table(RESULTS)}
-for module in (structured, solvers, sparse, vectors, generation, decoders, sharded):
+for module in (structured, solvers, sparse, vectors, generation, rounding, decoders, sharded):
     TABLES |= module.TABLES
 
 

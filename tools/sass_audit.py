@@ -131,7 +131,9 @@ class Report:
 
     @cached_property
     def loops(self) -> list[list[Instruction]]:
-        return inner_loops(self.function.code, self.intent.load, self.intent.in_flight)
+        found = inner_loops(self.function.code, self.intent.load, self.intent.in_flight)
+        # The short loops of the slow sums load single words too.
+        return sorted(found, key=len)[-1:] if self.intent.load == WORD_LOAD else found
 
     @property
     def in_flight(self) -> int:

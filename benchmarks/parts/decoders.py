@@ -27,6 +27,8 @@ from parts import ordinary_decoder
 from parts.tuned_decoder import Tuned, prefix_for, stack
 
 STYLES = [f"{format}, {count} tokens" for format in ("bf16", "int8") for count in (16, 512)]
+HEADLINE = STYLES[1]
+"""Plain JAX runs on this one alone, since it takes seconds for each turn."""
 TUNED, SCANNED, CARRIED, FUSED = "tuned by hand", "scanned", "carried", "with our attention"
 EXPERTS, WIDTH, HIDDEN, PICKED = 16, 1024, 2048, 2
 
@@ -53,9 +55,11 @@ def _tuned(model: Tuned, weights: Any, prompt: list[int]) -> Steps:
     return read, write
 
 
-def _ordinary(weights: Any, prompt: list[int], **style: Any) -> Steps:
+def _ordinary(weights: Any, prompt: list[int], is_plain: bool = False, **style: Any) -> Steps:
     forward = functools.partial(ordinary_decoder.forward, **style)
-    step = jax.jit(jax_gemv.accelerate(forward, dequantize=True), donate_argnums=1)
+    step = jax.jit(
+        forward if is_plain else jax_gemv.accelerate(forward, dequantize=True), donate_argnums=1
+    )
     # Before JAX 0.11, XLA copies a bf16 array to update it.
     dtype = jnp.bfloat16 if jax.__version_info__ >= (0, 11) else jnp.float16
     cache, first = ordinary_decoder.empty_cache(SLOTS, dtype), 0
@@ -100,6 +104,8 @@ def styles(case: str) -> Result:
         CARRIED: _ordinary(usual, prompt, carry=True),
         FUSED: _ordinary(usual, prompt, attention=_our_attention),
     }
+    if case == HEADLINE:
+        engines[PLAIN] = _ordinary(usual, prompt, is_plain=True)
     starts = {name: (read(), write()[0]) for name, (read, write) in engines.items()}
     if len(set(starts.values())) > 1:
         raise ArithmeticError(f"The decoders disagree on the first tokens of {case}: {starts}")

@@ -44,7 +44,7 @@ Steps = tuple[Callable[[], int], Callable[[], list[int]]]
 """One function reads the prompt and gives the next token; the other, the tokens after that."""
 
 
-def _file(size: str, mix: str) -> Path:
+def file_of(size: str, mix: str) -> Path:
     path = FILES / f"SmolLM2-{size}-{mix}.gguf"
     if path.exists():
         return path
@@ -53,7 +53,7 @@ def _file(size: str, mix: str) -> Path:
     if mix == "BF16":
         convert_to_gguf(llama_checkpoint.find(f"HuggingFaceTB/SmolLM2-{size}-Instruct"), unfinished)
     else:
-        quantize_gguf(_file(size, "BF16"), unfinished, mix)
+        quantize_gguf(file_of(size, "BF16"), unfinished, mix)
     return unfinished.rename(path)
 
 
@@ -81,7 +81,8 @@ def in_jax(model: Llama, weights: Any, prompt: list[int], slots: int) -> Steps:
     return read, write
 
 
-def _in_llama_cpp(path: Path, prompt: list[int], flash_attention: bool) -> Steps:
+def llama_cpp_step(path: Path, flash_attention: bool) -> Callable[[list[int], int], np.ndarray]:
+    """A function from some tokens and their position to the logits after them."""
     import llama_cpp as lc
 
     model = lc.llama_model_load_from_file(bytes(path), lc.llama_model_default_params())
@@ -89,28 +90,34 @@ def _in_llama_cpp(path: Path, prompt: list[int], flash_attention: bool) -> Steps
     options.n_threads = options.n_threads_batch = peers.THREADS
     options.n_ctx, options.flash_attn_type = SLOTS, int(flash_attention)
     context = lc.llama_init_from_model(model, options)
-    vocabulary, first = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(model)), 0
+    vocabulary = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(model))
 
-    def step(tokens: list[int], start: int) -> int:
+    def step(tokens: list[int], start: int) -> np.ndarray:
         lc.llama_memory_seq_rm(lc.llama_get_memory(context), 0, start, -1)
         array = (lc.llama_token * len(tokens))(*tokens)
         if lc.llama_decode(context, lc.llama_batch_get_one(array, len(tokens))):
             raise RuntimeError("llama_decode failed")
         logits = lc.llama_get_logits_ith(context, -1)
-        return int(np.ctypeslib.as_array(logits, (vocabulary,)).argmax())
+        return np.ctypeslib.as_array(logits, (vocabulary,))
+
+    weakref.finalize(step, lambda: (lc.llama_free(context), lc.llama_model_free(model)))
+    return step
+
+
+def _in_llama_cpp(path: Path, prompt: list[int], flash_attention: bool) -> Steps:
+    step, first = llama_cpp_step(path, flash_attention), 0
 
     def read() -> int:
         nonlocal first
-        first = step(prompt, 0)
+        first = int(step(prompt, 0).argmax())
         return first
 
     def write() -> list[int]:
         tokens = [first]
         for position in range(len(prompt), len(prompt) + TOKENS):
-            tokens.append(step(tokens[-1:], position))
+            tokens.append(int(step(tokens[-1:], position).argmax()))
         return tokens[1:]
 
-    weakref.finalize(step, lambda: (lc.llama_free(context), lc.llama_model_free(model)))
     return read, write
 
 
@@ -122,7 +129,7 @@ def generation(case: str) -> Result:
     from peers import ggml
 
     ggml.silence_llama_cpp()
-    path = _file(*case.split())
+    path = file_of(*case.split())
     checkpoint = jax_gemv.load(path)
     tokenizer = llama_text.load(path, checkpoint.metadata).tokenizer
     prompt = tokenizer.encode(TEXT * PROMPT_TOKENS).ids[:PROMPT_TOKENS]

@@ -9,22 +9,23 @@ from peers import lead_over
 
 from jax_gemv._api.explain import decisions
 from jax_gemv._measure.cases import OURS, Case, dense
-from jax_gemv._measure.timing import compiled, race, temporaries
+from jax_gemv._measure.timing import cold_copies, compiled, race, temporaries
 from jax_gemv._planning.heuristic import Candidate, candidates
 from jax_gemv._planning.tuning import pinned
 from jax_gemv._weights.formats import BLOCK, FORMATS
 
-COUNTS = (64, 256, 1024)
+COUNTS = (64, 512)
 MANY_CASES = [
-    Case(format, vectors=vectors, transposed=transposed, x_dtype="float32")
-    for format, transposed in [
-        ("bfloat16", False),
-        ("bfloat16", True),
-        ("int4", False),
-        ("q4_k", False),
+    dataclasses.replace(case, vectors=vectors)
+    for case in [
+        Case("bfloat16", x_dtype="float32"),
+        Case("bfloat16", transposed=True, x_dtype="float32"),
+        Case("q4_k"),
+        *(Case(format, rounds=True) for format in ("int8", "int4", "q4_k")),
     ]
     for vectors in COUNTS
 ]
+FEW_CASES = [Case(format, vectors=8, rounds=True) for format in ("int8", "int4", "q4_k", "q6_k")]
 CHECKED_VECTORS = 16
 CHOICES = 200
 CHOICE_FORMATS = ("float32", "bfloat16", "float64", "float16", "int8", "int4", "q4_k", "q6_k")
@@ -51,10 +52,25 @@ def many_vectors(case: Case) -> Result:
     timings = race(contenders, 5)
     share = temporaries(case.ours, a, x) / wide.nbytes
     goals = [
-        Goal("speed against XLA on f32 weights", lead_over(timings, PLAIN), 0.9),
+        Goal(
+            "speed against XLA on f32 weights",
+            lead_over(timings, PLAIN),
+            1.5 if case.rounds else 0.9,
+        ),
         Goal("temporaries, of the f32 matrix", share, 1 / 8, at_most=True),
     ]
     return Result.of(timings, *goals)
+
+
+def few_vectors(case: Case) -> Result:
+    (a, x), alone = case.operands(), dataclasses.replace(case, vectors=1)
+    copies = cold_copies(a)
+    contenders = {OURS: compiled(case.ours, copies, x)}
+    case.check(contenders, a, x)
+    timings = race(contenders | {"one": compiled(alone.ours, copies, x[0])})
+    return Result.of(
+        timings, Goal("time against one vector", 1 / lead_over(timings, "one"), 5, True)
+    )
 
 
 def random_cases(seed: int = 0) -> list[Case]:
@@ -107,5 +123,9 @@ def choices_table(results: Results) -> str:
 
 
 PARTS = {"many": (many_vectors, MANY_CASES), "choices": (choice, random_cases())}
+PARTS |= {"few": (few_vectors, FEW_CASES)}
 _MANY = {"Milliseconds": time_of(OURS), "Against XLA on f32 weights": ratio("speed")}
 TABLES = {"many": table("many", "Case", _MANY), "choices": choices_table}
+TABLES |= {
+    "few": table("few", "Case", {"Milliseconds": time_of(OURS), "Times one vector's": ratio("one")})
+}

@@ -71,6 +71,8 @@ def _ggml(case: Case, copies: list[Any], x: Any) -> dict[str, Contender]:
         return {}
     from peers import ggml
 
+    if ggml.has_avx512() and native.cpu().isa == "avx2":
+        return {}
     return ggml.contenders(case.format, copies[0], len(copies), x, THREADS)
 
 

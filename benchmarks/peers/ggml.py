@@ -29,6 +29,10 @@ def silence_llama_cpp() -> None:
     llama_cpp.llama_log_set(ctypes.cast(_SILENT, llama_cpp.llama_log_callback), None)
 
 
+def has_avx512() -> bool:
+    return bool(_LIBRARY.ggml_cpu_has_avx512())
+
+
 def _call(name: str, *arguments: Any) -> Any:
     """Calls `ggml_<name>`. Its result comes back as a pointer, whatever its type."""
     function = _LIBRARY[f"ggml_{name}"]

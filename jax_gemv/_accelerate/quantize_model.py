@@ -74,7 +74,7 @@ def quantize_model(
         >>> params, x = {"kernel": jnp.ones((256, 64)), "bias": jnp.ones(64)}, jnp.ones(256)
         >>> small = jax_gemv.quantize_model(apply, params, x, format="int8")
         >>> small["kernel"]
-        QuantizedMatrix(int8[256,64], group_size=None, axis=-2)
+        QuantizedMatrix(int8[256,64], group_size=None, axis=-2, 16.5 kB)
         >>> jax_gemv.accelerate(apply, dequantize=True)(small, x).shape
         (64,)
     """

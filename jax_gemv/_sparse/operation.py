@@ -24,6 +24,9 @@ from jax_gemv._runtime.native import target
 
 KERNEL = "cpu_sparse"
 OTHER_LAYOUT = "the matrix has batch or dense dimensions"
+ENTRIES_PER_SCRATCH = 8
+"""Measured: clearing and adding up a partial sum costs a fifth of an entry. Beyond twice the
+outputs, the threads get room for one for so many entries."""
 _SUM_TYPES = ("float32", "float64", "complex64", "complex128")
 _VALUE_TYPES = ("bfloat16", "float16", *_SUM_TYPES)
 
@@ -131,10 +134,14 @@ class Sparse(Composite):
 
         def call(values: jax.Array, x: jax.Array, *indices: jax.Array) -> jax.Array:
             columns = x.reshape(-1, x.shape[-1]).T
-            like = jax.ShapeDtypeStruct((self.shape[self.transposed], columns.shape[1]), x.dtype)
+            outputs = self.shape[self.transposed]
+            scratch = 2 * outputs + len(values) // ENTRIES_PER_SCRATCH
+            lengths = outputs, 1 if self.is_compressed and not self.transposed else scratch
+            like = [jax.ShapeDtypeStruct((n, columns.shape[1]), x.dtype) for n in lengths]
             options = {"transposed": self.transposed, "threads": np.int64(device.threads)}
             with tagged(plan):
-                out = jax.ffi.ffi_call(target(KERNEL), like)(values, columns, *indices, **options)
+                kernel = jax.ffi.ffi_call(target(KERNEL), like)
+                out, _ = kernel(values, columns, *indices, **options)
             return out.T.reshape(*x.shape[:-1], -1)
 
         return mlir.lower_fun(call, multiple_results=False)(ctx, *operands)

@@ -52,7 +52,7 @@ def quantize(
         >>> q.nbytes / w.size
         0.5625
         >>> jax_gemv.quantize(w, "q4_k")
-        QuantizedMatrix(q4_k[256,512], group_size=32, axis=-1)
+        QuantizedMatrix(q4_k[256,512], group_size=32, axis=-1, 75.8 kB)
     """
     kind = quantized_format(format)
     if kind.name not in RECIPES:

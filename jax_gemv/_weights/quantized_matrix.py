@@ -54,7 +54,7 @@ class QuantizedMatrix:
     Example:
         >>> q = jax_gemv.quantize(jnp.ones((8, 64)), "uint4", group_size=32)
         >>> q
-        QuantizedMatrix(uint4[8,64], group_size=32, axis=-1)
+        QuantizedMatrix(uint4[8,64], group_size=32, axis=-1, 320 B)
         >>> (q @ jnp.ones(64))[0]
         Array(64., dtype=float32)
     """
@@ -167,7 +167,7 @@ class QuantizedMatrix:
         Example:
             >>> tensors = gguf.GGUFReader("model.gguf").tensors
             >>> jax_gemv.QuantizedMatrix.from_gguf(tensors[0])
-            QuantizedMatrix(int4[8,64], group_size=32, axis=-1)
+            QuantizedMatrix(int4[8,64], group_size=32, axis=-1, 288 B)
         """
         from jax_gemv._weights.checkpoints.gguf.tensor import matrix  # It imports this class.
 

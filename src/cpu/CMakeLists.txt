@@ -2,6 +2,8 @@
 add_library(jax_gemv_cpu STATIC attention.cc boxes.cc isa.cc product.cc sparse.cc sweeps.cc
             team.cc)
 target_link_libraries(jax_gemv_cpu PUBLIC jax_gemv_options)
+# Its loops are unrolled by hand. -O3 doubles the build time and gains nothing.
+set_source_files_properties(sparse.cc PROPERTIES COMPILE_OPTIONS "-O2;-ftree-vectorize")
 
 # Each instruction set: the one whose float kernels it shares, and its macros in kernels/target.h.
 set(isa_portable portable PORTABLE)

@@ -37,9 +37,11 @@ ffi::Error Attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
 }
 
 ffi::Error MultiplySparse(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                          ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
+                          ffi::Result<ffi::AnyBuffer> out, ffi::Result<ffi::AnyBuffer> scratch,
+                          ffi::Dictionary attributes) {
   return Guarded([&] {
-    const Sparse s = CheckedSparse(operands, *out, Attribute<bool>(attributes, "transposed"));
+    const Sparse s =
+        CheckedSparse(operands, *out, *scratch, Attribute<bool>(attributes, "transposed"));
     RunSparse(s, Attribute<int64_t>(attributes, "threads"), Borrow(pool, s.entries));
   });
 }
@@ -65,9 +67,13 @@ XLA_FFI_DEFINE_HANDLER(
     kAttend, Attend,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 
-XLA_FFI_DEFINE_HANDLER(
-    kMultiplySparse, MultiplySparse,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
+XLA_FFI_DEFINE_HANDLER(kMultiplySparse, MultiplySparse,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .RemainingArgs()
+                           .Ret<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>()
+                           .Attrs());
 
 XLA_FFI_DEFINE_HANDLER(kAfter, After, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
 

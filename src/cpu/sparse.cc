@@ -21,12 +21,9 @@ namespace {
 using sparse::Window;
 
 constexpr int64_t kMostWindows = 256;
-constexpr int64_t kSlicesPerWindow = 4;  // Derived: with fewer, sampling takes over 2% of the time.
+constexpr int64_t kSlicesPerWindow = 2;  // Derived: with fewer, sampling takes over 2% of the time.
 constexpr int64_t kSamples = 8;          // Runs of entries, for each window.
 constexpr int64_t kSampledRun = 16;
-// Measured: clearing and adding up a window's element costs a fifth of an entry. Beyond twice the
-// outputs, the windows may have one element for so many entries.
-constexpr int64_t kEntriesPerElement = 8;
 constexpr int64_t kJoinedOutputs = 8192;  // By one task.
 
 template <typename Real, typename T, typename Index>
@@ -43,7 +40,7 @@ class Product {
 
   void Run() const {
     if (s_.row_starts != nullptr && RowStart(0) != 0) RefuseRows();
-    s_.row_starts != nullptr && !s_.transposed ? AlongRows() : InWindows();
+    s_.is_along_rows() ? AlongRows() : InWindows();
   }
 
  private:
@@ -62,8 +59,7 @@ class Product {
 
   void InWindows() const {
     std::vector<Window<T>> windows = Windows();
-    const auto sums = std::make_unique_for_overwrite<T[]>(Elements(windows) * s_.vectors);
-    for (T* next = sums.get(); Window<T>& window : windows) {
+    for (T* next = static_cast<T*>(s_.scratch); Window<T>& window : windows) {
       window.sums = std::exchange(next, next + window.outputs.size * s_.vectors);
     }
     ForEach(std::ssize(windows), [&](int64_t number, T* room) {
@@ -94,7 +90,7 @@ class Product {
       windows[i].slices = {first, slices_ * (i + 1) / count - first};
       windows[i].outputs = SampledOutputs(windows[i].slices);
     }
-    while (Elements(windows) > 2 * s_.outputs + s_.entries / kEntriesPerElement) {
+    while (Elements(windows) > s_.scratch_outputs) {
       for (size_t i = 0; i < windows.size(); i += 2) {
         windows[i / 2].slices = Covering(windows[i].slices, windows[i + 1].slices);
         windows[i / 2].outputs = Covering(windows[i].outputs, windows[i + 1].outputs);

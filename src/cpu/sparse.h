@@ -31,7 +31,11 @@ struct Sparse {
   const void* row_starts;  // JAX's `indptr`, or null.
   const void* x;           // [inputs, vectors], so that an entry's elements share a cache line.
   void* y;                 // [outputs, vectors]
+  // Room for the sums of so many outputs, at least `outputs`. Its size can change the bits.
+  void* scratch;
+  int64_t scratch_outputs;
 
+  bool is_along_rows() const { return row_starts != nullptr && !transposed; }  // With no scratch.
   int64_t rows() const { return transposed ? inputs : outputs; }
 };
 

@@ -16,7 +16,7 @@ Type PartType(const AnyBuffer& buffer, const char* name) {
 
 }  // namespace
 
-Sparse CheckedSparse(ffi::RemainingArgs operands, AnyBuffer y, bool transposed) {
+Sparse CheckedSparse(ffi::RemainingArgs operands, AnyBuffer y, AnyBuffer scratch, bool transposed) {
   Require(operands.size() == 3 || operands.size() == 4, "cpu_sparse takes 3 or 4 operands, not ",
           operands.size());
   const AnyBuffer values = *operands.get<AnyBuffer>(0);
@@ -39,7 +39,9 @@ Sparse CheckedSparse(ffi::RemainingArgs operands, AnyBuffer y, bool transposed) 
            .indices = indices.untyped_data(),
            .row_starts = nullptr,
            .x = x.untyped_data(),
-           .y = y.untyped_data()};
+           .y = y.untyped_data(),
+           .scratch = scratch.untyped_data(),
+           .scratch_outputs = Count(scratch) / y.dimensions()[1]};
   Require(Bytes(s.sum_type) >= std::max(Bytes(s.value_type), 4) && (IsComplex(x) || !s.is_complex),
           "x must have the type of the sums");
   Require(s.has_wide_indices || indices.element_type() == DataType::S32,
@@ -47,6 +49,9 @@ Sparse CheckedSparse(ffi::RemainingArgs operands, AnyBuffer y, bool transposed) 
   const bool has_pairs = operands.size() == 3;
   Require(Count(indices) == s.entries * (has_pairs ? 2 : 1), Count(indices), " indices don't fit ",
           s.entries, " values");
+  Require(scratch.element_type() == y.element_type() &&
+              (s.scratch_outputs >= s.outputs || (!has_pairs && !transposed)),
+          "the scratch memory must hold at least the result");
   if (has_pairs) return s;
 
   const AnyBuffer starts = *operands.get<AnyBuffer>(3);

@@ -54,9 +54,14 @@ def test_the_calls_are_the_expected_kernels(compiled):
 @pytest.mark.parametrize("format", ["bfloat16", "int4"])
 def test_the_decoders_step(compiled, format):
     found = compiled[f"decoder, {format}"]
-    assert len(found["calls"]) == 4 + 2 + 1, "a layer's weights and its attention, and the head"
+    assert len(found["calls"]) == 3 * (4 + 2) + 1, "three layers with attention, and the head"
     assert set(found["copies"]) <= {"dynamic-update-slice", "fusion"}, "which update the cache"
     assert found["temporaries"] < 576 * 576 * 2
+
+
+def test_a_decoded_layer_has_few_kernels_beside_ours(compiled):
+    three, four = (compiled[f"decoder, {n}"]["small kernels"] for n in ("int4", "one more layer"))
+    assert 0 < four - three <= 11
 
 
 def test_many_vectors_go_through_a_quantized_matrix_in_pieces(compiled):

@@ -48,6 +48,7 @@ gpu_device_info {{
 """
 # These operations only name a buffer that exists.
 FREE = {"parameter", "bitcast", "get-tuple-element", "tuple", "while"}
+FUSED = re.compile(r"^%(fused_|wrapped_)\S* .*?^}", re.MULTILINE | re.DOTALL)
 
 
 def report(fn, args, matrix_elements, donated=()):
@@ -61,12 +62,13 @@ def report(fn, args, matrix_elements, donated=()):
         "calls": re.findall(r'custom_call_target="jax_gemv_(\w+)"', text),
         "copies": sorted(set(large) - FREE),
         "temporaries": compiled.memory_analysis().temp_size_in_bytes,
+        "small kernels": len(re.findall(r" (fusion|copy)\(", re.sub(FUSED, "", text))),
     }
 
 
-def decoder_step(format, sharding):
+def decoder_step(format, sharding, layers=DECODER_LAYERS):
     """Several tokens of SmolLM2-135M, cut down to its first layers."""
-    model = Llama(Config(DECODER_LAYERS, 3, 64, 1e-5, rope_rates(64, 1e5)))
+    model = Llama(Config(layers, 3, 64, 1e-5, rope_rates(64, 1e5)))
 
     def matrix(*shape):
         w = jnp.zeros(shape, jnp.bfloat16)
@@ -78,7 +80,7 @@ def decoder_step(format, sharding):
         layer = {name: (matrix(*shape),) for name, shape in shapes.items()}
         layer |= dict.fromkeys(("attention_norm", "mlp_norm"), jnp.ones(576))
         weights = {"embedding": matrix(49152, 576), "norm": jnp.ones(576)}
-        weights["layers"] = [layer] * DECODER_LAYERS
+        weights["layers"] = [layer] * layers
         return weights, model.empty_cache(1, 2048), one, one, jax.random.key(0)
 
     place = functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
@@ -190,6 +192,7 @@ def main():
                 fn, arguments(stack, format, sharding)[0], SIZE**2 // 4
             )
         found[f"decoder, {format}"] = decoder_step(format, sharding)
+    found["decoder, one more layer"] = decoder_step("int4", sharding, DECODER_LAYERS + 1)
     planted = {
         "transpose": lambda a, x: jax_gemv.matvec(a.T, x, kernel="vectorized"),
         "conversion": lambda a, x: jax_gemv.matvec(a.astype(jnp.float32), x, kernel="vectorized"),

@@ -19,7 +19,7 @@ TYPES += itertools.product(X_TYPES, ["float64"])
 TYPES += itertools.product(WHOLE_CODES, X_TYPES)
 TYPES += zip(oracle.OTHER_FORMATS, itertools.cycle(X_TYPES))
 """Each format with each type of `x` that kernels take, or with one where many share instances."""
-INSTANCES = {"warp": 6, "vectorized": 18, "column": 25, "mma": 45, "tiled_tf32": 12, "combine": 2}
+INSTANCES = {"warp": 6, "vectorized": 18, "column": 27, "mma": 49, "tiled_tf32": 12, "combine": 2}
 """The module holds these many instances of each kernel, and the tests run as many."""
 
 PARAMETERS = {

@@ -146,7 +146,10 @@ def test_its_attributes():
     q = quantize(np.ones((2, 8, 64), f32), "uint8", group_size=32)
     assert (q.shape, q.ndim, q.dtype, q.format, q.group_size) == ((2, 8, 64), 3, f32, "uint8", 32)
     assert q.nbytes == 2 * 8 * (64 + 2 * 2 * 2)
-    assert repr(q) == "QuantizedMatrix(uint8[2,8,64], group_size=32, axis=-1)"
+    assert (
+        repr(q)
+        == f"QuantizedMatrix(uint8[2,8,64], group_size=32, axis=-1, {q.nbytes / 1e3:.2f} kB)"
+    )
     assert "uint8" in repr(jax.tree.map(lambda _: jax.P(), q))
     with pytest.raises(TypeError, match="dequantize"):
         np.asarray(q)

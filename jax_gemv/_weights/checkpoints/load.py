@@ -38,7 +38,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     Example:
         >>> weights = jax_gemv.load("model.gguf")
         >>> weights["w"]
-        QuantizedMatrix(int4[8,64], group_size=32, axis=-1)
+        QuantizedMatrix(int4[8,64], group_size=32, axis=-1, 288 B)
         >>> weights.metadata["general.architecture"]
         'llama'
     """

@@ -27,7 +27,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         >>> q = jax_gemv.quantize(jnp.ones((8, 64)), "int4", group_size=32)
         >>> jax_gemv.save("tiny.safetensors", {"layers": [{"w": q}]})
         >>> jax_gemv.load("tiny.safetensors")
-        {'layers.0.w': QuantizedMatrix(int4[8,64], group_size=32, axis=-1)}
+        name        count  shape   format  size
+        layers.0.w  1      8 × 64  int4    288 B
+        1 entry, 288 B in all.
     """
     import safetensors.numpy
 

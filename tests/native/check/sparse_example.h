@@ -26,6 +26,8 @@ class SparseExample {
     s_.values = Fill(values_, s_.value_type, s_.entries);
     s_.x = Fill(x_, s_.sum_type, s_.inputs * s_.vectors);
     s_.y = Fill(y_, s_.sum_type, s_.outputs * s_.vectors);
+    s_.scratch_outputs = s_.outputs * Between(1, 4);
+    s_.scratch = Fill(scratch_, s_.sum_type, s_.scratch_outputs * s_.vectors);
     MakeIndices();
   }
 
@@ -144,7 +146,7 @@ class SparseExample {
 
   std::mt19937_64 random_;
   cpu::Sparse s_{};
-  std::optional<Array> values_, x_, y_;
+  std::optional<Array> values_, x_, y_, scratch_;
   std::optional<Memory> indices_, starts_;
   std::vector<int64_t> rows_, columns_;
   bool has_wrong_rows_ = false;

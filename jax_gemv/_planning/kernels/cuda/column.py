@@ -40,8 +40,8 @@ LAYERED_DECODE_INSTRUCTIONS = {
     "uint5": 4.3,
     "uint6": 4.5,
     "table4": 5.6,
-    "floats4": 14.0,
-    "uint1": 4.0,
+    "floats4": 13.2,
+    "uint1": 3.6,
 }
 # Derived: a strip narrower than a 128-byte line shares it with another block, and both fetch it.
 LANES_PER_LINE = 8

@@ -54,8 +54,8 @@ LAYERED_DECODE_INSTRUCTIONS = {
     "uint5": 66,
     "uint6": 69,
     "table4": 72,
-    "floats4": 300,
-    "uint1": 58,
+    "floats4": 100,
+    "uint1": 55,
 }
 SPLIT_INSTRUCTIONS = 64
 COLUMN_INSTRUCTIONS = 8
