@@ -62,25 +62,15 @@ def _ordinary(weights: Any, prompt: list[int], is_plain: bool = False, **style: 
     )
     # Before JAX 0.11, XLA copies a bf16 array to update it.
     dtype = jnp.bfloat16 if jax.__version_info__ >= (0, 11) else jnp.float16
-    cache, first = ordinary_decoder.empty_cache(SLOTS, dtype), 0
+    cache = ordinary_decoder.empty_cache(SLOTS, dtype)
 
-    def after(tokens: list[int], start: int) -> int:
+    def after(tokens: list[int], start: int) -> np.ndarray:
         nonlocal cache
         with jax.default_matmul_precision("default"):
             logits, cache = step(weights, cache, np.array(tokens, np.int32), np.int32(start))
-        return int(np.asarray(logits).argmax())
+        return np.asarray(logits)
 
-    def read() -> int:
-        nonlocal first
-        return (first := after(prompt, 0))
-
-    def write() -> list[int]:
-        tokens = [first]
-        for position in range(len(prompt), len(prompt) + TOKENS):
-            tokens.append(after(tokens[-1:], position))
-        return tokens[1:]
-
-    return read, write
+    return generation.one_at_a_time(after, prompt)
 
 
 def _our_attention(q: Array, k: Array, v: Array, mask: Array) -> Array:

@@ -104,13 +104,13 @@ def llama_cpp_step(path: Path, flash_attention: bool) -> Callable[[list[int], in
     return step
 
 
-def _in_llama_cpp(path: Path, prompt: list[int], flash_attention: bool) -> Steps:
-    step, first = llama_cpp_step(path, flash_attention), 0
+def one_at_a_time(step: Callable[[list[int], int], np.ndarray], prompt: list[int]) -> Steps:
+    """`step` gives the logits after some tokens, which start at a position."""
+    first = 0
 
     def read() -> int:
         nonlocal first
-        first = int(step(prompt, 0).argmax())
-        return first
+        return (first := int(step(prompt, 0).argmax()))
 
     def write() -> list[int]:
         tokens = [first]
@@ -137,7 +137,9 @@ def generation(case: str) -> Result:
     ours = functools.partial(in_jax, Llama(config), weights, prompt)
     engines = {OURS: ours(SLOTS), f"{MANY_SLOTS} slots": ours(MANY_SLOTS)}
     for name, is_on in (("with", True), ("without", False)):
-        engines[f"{PEER} {name} flash attention"] = _in_llama_cpp(path, prompt, is_on)
+        engines[f"{PEER} {name} flash attention"] = one_at_a_time(
+            llama_cpp_step(path, is_on), prompt
+        )
     if case == HEADLINE:
         engines[PLAIN] = in_jax(MultiplyAndSum(config), weights, prompt, SLOTS)
     # llama.cpp rounds the activations, so its tokens may part from ours later on.

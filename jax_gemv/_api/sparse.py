@@ -10,7 +10,8 @@ from jax_gemv._api.arguments import Options, compiled_when_eager, shape_of
 from jax_gemv._planning.selection import refused
 from jax_gemv._product.explaining.plan import Plan
 from jax_gemv._product.explaining.untaken import listed
-from jax_gemv._sparse.operation import KERNEL, OTHER_LAYOUT, Sparse, multiply, sum_type
+from jax_gemv._product.form import sum_dtype
+from jax_gemv._sparse.operation import KERNEL, OTHER_LAYOUT, Sparse, jax_product, multiply
 
 
 def options(precision: Any, out_dtype: Any, out_sharding: Any, kernel: str | None) -> Options:
@@ -31,10 +32,8 @@ def product(static: tuple[bool, str, Options], a: Any, x: Any) -> jax.Array:
     x = x.conj() if transposed else x
     if a.ndim == 2 and not a.n_batch and not a.n_dense:
         values, *indices = jax.tree.leaves(a)
-        is_compressed = len(indices) == 2
-        # Along compressed rows is the faster way.
-        transposed &= not (structure == "symmetric" and is_compressed)
-        op = Sparse(None, options.kernel, a.shape, is_compressed, transposed, a.indices_sorted)
+        traits = len(indices) == 2, transposed, a.indices_sorted, structure == "symmetric"
+        op = Sparse(None, options.kernel, a.shape, *traits)
         out = multiply(op, jnp.asarray(values), x, indices, dtype)
     elif options.kernel == KERNEL:
         raise refused(KERNEL, f"can't run here: {OTHER_LAYOUT}", ["xla"])
@@ -52,13 +51,12 @@ def _in_any_layout(a: Any, x: jax.Array, transposed: bool) -> jax.Array:
     a = a.to_bcoo() if isinstance(a, sparse.BCSR) else a
     if a.n_dense or a.n_batch < a.ndim - 2:
         a = a.update_layout(n_batch=max(a.n_batch, a.ndim - 2), n_dense=0, on_inefficient=None)
-    a = a.astype(sum_type(x.dtype))
+    a = a.astype(sum_dtype(x.dtype))
 
     def one(a: Any, x: jax.Array) -> jax.Array:
         """Maps over the batch dimensions that both have."""
         if a.ndim == 2:
-            numbers = ((0 if transposed else 1,), (x.ndim - 1,)), ((), ())
-            return jnp.moveaxis(sparse.bcoo_dot_general(a, x, dimension_numbers=numbers), 0, -1)
+            return jax_product(a, x, transposed)
         axis = x.ndim - a.ndim + 1
         if a.shape[0] == 1:
             return one(sparse.bcoo_squeeze(a, dimensions=(0,)), x)

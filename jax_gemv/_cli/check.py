@@ -84,7 +84,7 @@ def _plain_errors(format: str, device: Cpu | Gpu) -> Errors:
         extras = extras._replace(y_dtype=extras.y_dtype and problem.sum_dtype)
         tries.append((Sample(problem, extras), _ours(problem, device)))
         rough = dataclasses.replace(problem, accuracy="one_pass")
-        if rough.rounds_x if isinstance(device, Cpu) else format == "float32":
+        if rough.may_round_x if isinstance(device, Cpu) else format == "float32":
             tries.append((Sample(rough, extras), _ours(rough, device)))
     for (_, launches), shares in zip(tries, error_shares(tries, device), strict=True):
         yield from zip((launch.kernel for launch in launches), shares, strict=True)

@@ -11,9 +11,9 @@ import numpy as np
 from jax_gemv._api.matvec import matvec, vecmat
 from jax_gemv._measure.cases import Product
 from jax_gemv._measure.timing import Contender
+from jax_gemv._product.form import sum_dtype
 from jax_gemv._product.verifying.bound import error_share, wide
 from jax_gemv._product.verifying.random_operands import host_floats
-from jax_gemv._sparse.operation import sum_type
 
 PATTERNS = ("poisson2d", "poisson3d", "random", "power-law")
 DEGREE = 16
@@ -67,7 +67,7 @@ class SparseCase:
         leaves = host_floats(rng, rows.shape, self.dtype), *(i.astype(np.int32) for i in indices)
         a = getattr(sparse, self.kind)(leaves, shape=(size, size), indices_sorted=True)
         shape = (self.vectors, size) if self.vectors > 1 else (size,)
-        return a, jnp.asarray(host_floats(rng, shape, sum_type(self.dtype)))
+        return a, jnp.asarray(host_floats(rng, shape, sum_dtype(jnp.dtype(self.dtype))))
 
     def ours(self, a: Any, x: jax.Array) -> jax.Array:
         return vecmat(x, a) if self.transposed else matvec(a, x)

@@ -61,7 +61,7 @@ class Problem:
         return self.sum_dtype == "float64" and self.format.name != "float64"
 
     @property
-    def rounds_x(self) -> bool:
+    def may_round_x(self) -> bool:
         """Whether a CPU's integer methods may keep only 16 bits of `x`."""
         return (
             self.format.has_integer_values and self.accuracy == "one_pass" and not self.transposed

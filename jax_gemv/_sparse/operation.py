@@ -4,6 +4,7 @@ Its operands are the values (..., entries), `x` (..., K) in the type of the sums
 a `BCOO`'s (..., entries, 2), or a `BCSR`'s (..., entries) and its `indptr` (..., rows + 1).
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +18,9 @@ from jax.interpreters import mlir
 from jax_gemv._product.composite import Composite
 from jax_gemv._product.explaining.plan import Plan, record, tagged
 from jax_gemv._product.explaining.untaken import listed
+from jax_gemv._product.form import sum_dtype
 from jax_gemv._product.primitive import varying_alike
+from jax_gemv._product.sharding.explicit import in_auto_mode
 from jax_gemv._product.xla.fallback import NoKernel
 from jax_gemv._runtime.devices import Cpu, Device
 from jax_gemv._runtime.native import target
@@ -39,16 +42,11 @@ class Sparse(Composite):
     transposed: bool
     is_sorted: bool = False
     """Only JAX's own product has a use for this."""
+    is_symmetric: bool = False
     PARTS = "JAX's own sparse products"
 
     def rank(self, position: int) -> int:
         return 2 if position == 2 and not self.is_compressed else 1
-
-    def matrix(self, values: Any, *indices: Any) -> Any:
-        from jax.experimental.sparse import BCOO, BCSR
-
-        kind = BCSR if self.is_compressed else BCOO
-        return kind((values, *indices), shape=self.shape, indices_sorted=self.is_sorted)
 
     def _is_stack(self, arrays: Sequence[Any]) -> bool:
         return any(a.ndim > self.rank(i) for i, a in enumerate(arrays) if i != 1)
@@ -64,36 +62,47 @@ class Sparse(Composite):
         return fn(*(jnp.broadcast_to(a, batch + s) for a, s in zip(arrays, own, strict=True)))
 
     def expand(self, *arrays: Any) -> jax.Array:
-        from jax.experimental.sparse import bcoo_dot_general
-
-        def product(values: jax.Array, x: jax.Array, *indices: jax.Array) -> jax.Array:
-            a = self.matrix(values.astype(x.dtype), *indices)
-            # BCSR's own product goes only one way. On a CPU it also trusts the indices.
-            a = a.to_bcoo() if self.is_compressed else a
-            numbers = ((0 if self.transposed else 1,), (x.ndim - 1,)), ((), ())
-            return jnp.moveaxis(bcoo_dot_general(a, x, dimension_numbers=numbers), 0, -1)
-
         values, x = arrays[:2]
+        own = jax.typeof(x).sharding
         if any(size == 0 for size in (*self.shape, values.size, x.size)):
-            out = jnp.zeros((*x.shape[:-1], self.shape[self.transposed]), x.dtype)
+            out = jnp.zeros_like(x, shape=(*x.shape[:-1], self.shape[self.transposed]))
         else:
-            out = self._for_each_matrix(product, arrays)
+            product = functools.partial(self._for_each_matrix, self._in_jax)
+            out = in_auto_mode(product, own.update(spec=jax.P(*own.spec[:-1], None)), arrays)
         out = listed(out, self._plan("xla", "a gather and a scatter", arrays))
         return varying_alike([out, x])[0]  # JAX's sparse products forget that they vary.
 
+    def _in_jax(self, values: jax.Array, x: jax.Array, *indices: jax.Array) -> jax.Array:
+        from jax.experimental.sparse import BCOO, BCSR
+
+        options: Any = {"shape": self.shape, "indices_sorted": self.is_sorted}
+        pairs = indices[0]
+        if (
+            self.is_compressed
+        ):  # Its own product goes only one way, and on a CPU trusts the indices.
+            pairs = BCSR((values, *indices), **options).to_bcoo().indices
+        # JAX multiplies padding by 0, which lets NaN through.
+        inputs, length = pairs[:, 1 - self.transposed], x.shape[-1]
+        values = jnp.where((inputs >= -length) & (inputs < length), values.astype(x.dtype), 0)
+        return jax_product(BCOO((values, pairs), **options), x, self.transposed)
+
     def tangent(self, arrays: Sequence[Any], position: int, change: jax.Array) -> jax.Array:
-        return self(*arrays[:position], change, *arrays[position + 1 :])
+        op = self if position == 1 else replace(self, is_symmetric=False)
+        return op(*arrays[:position], change, *arrays[position + 1 :])
 
     def cotangent(self, arrays: Sequence[Any], position: int, given: jax.Array) -> jax.Array:
         if position == 1:
             return replace(self, transposed=not self.transposed)(arrays[0], given, *arrays[2:])
+        aval = arrays[0].aval
 
-        def linear(values: jax.Array) -> jax.Array:
-            return self._for_each_matrix(
-                self._term_by_term, [values, *map(jnp.asarray, arrays[1:])]
-            )
+        def of_values(given: jax.Array, *others: jax.Array) -> jax.Array:
+            def linear(values: jax.Array) -> jax.Array:
+                return self._for_each_matrix(self._term_by_term, [values, *others])
 
-        return jax.linear_transpose(linear, arrays[0].aval)(given)[0]
+            like = jnp.zeros_like(others[0], aval.dtype, aval.shape)
+            return jax.linear_transpose(linear, like)(given)[0]
+
+        return in_auto_mode(of_values, aval.sharding, given, *map(jnp.asarray, arrays[1:]))
 
     def _term_by_term(self, values: jax.Array, x: jax.Array, *indices: jax.Array) -> jax.Array:
         """The product again, in operations whose transposes are right under `shard_map`."""
@@ -135,10 +144,15 @@ class Sparse(Composite):
         def call(values: jax.Array, x: jax.Array, *indices: jax.Array) -> jax.Array:
             columns = x.reshape(-1, x.shape[-1]).T
             outputs = self.shape[self.transposed]
+            # Along compressed rows is the faster way, and needs no scratch.
+            is_along_rows = self.is_compressed and (self.is_symmetric or not self.transposed)
             scratch = 2 * outputs + len(values) // ENTRIES_PER_SCRATCH
-            lengths = outputs, 1 if self.is_compressed and not self.transposed else scratch
+            lengths = outputs, 1 if is_along_rows else scratch
             like = [jax.ShapeDtypeStruct((n, columns.shape[1]), x.dtype) for n in lengths]
-            options = {"transposed": self.transposed, "threads": np.int64(device.threads)}
+            options = {
+                "transposed": self.transposed and not is_along_rows,
+                "threads": np.int64(device.threads),
+            }
             with tagged(plan):
                 kernel = jax.ffi.ffi_call(target(KERNEL), like)
                 out, _ = kernel(values, columns, *indices, **options)
@@ -147,16 +161,17 @@ class Sparse(Composite):
         return mlir.lower_fun(call, multiple_results=False)(ctx, *operands)
 
 
-def sum_type(*types: Any) -> np.dtype:
-    """It holds them all, and has at least 32 bits if it is a float."""
-    with jax.numpy_dtype_promotion("standard"):
-        common = jnp.result_type(*types)
-    is_narrow = jnp.issubdtype(common, jnp.floating) and common.itemsize < 4
-    return np.dtype(np.float32 if is_narrow else common)
+def jax_product(a: Any, x: jax.Array, transposed: bool) -> jax.Array:
+    """JAX's own, of a `BCOO` matrix and any batch of vectors."""
+    from jax.experimental.sparse import bcoo_dot_general
+
+    numbers = ((0 if transposed else 1,), (x.ndim - 1,)), ((), ())
+    return jnp.moveaxis(bcoo_dot_general(a, x, dimension_numbers=numbers), 0, -1)
 
 
 def multiply(op: Sparse, values: Any, x: jax.Array, indices: Sequence[Any], dtype: Any) -> Any:
     """The sums are rounded once, to `dtype`."""
-    sums = sum_type(values.dtype, x.dtype, dtype)
+    sums = sum_dtype(dtype, values.dtype, x.dtype)
+    indices = [each if each.dtype.itemsize >= 4 else each.astype(np.int32) for each in indices]
     values = values if values.dtype.name in _VALUE_TYPES else values.astype(sums)
     return op(values, x.astype(sums), *indices).astype(dtype)

@@ -327,6 +327,11 @@ def partial_eval_as(primitive: Primitive, expand: Callable[..., list[Any] | None
 # Jaxprs
 
 
+def aval_of(atom: Any) -> Any:
+    """A variable's type, with the attributes that JAX's annotations don't promise."""
+    return atom.aval
+
+
 def opened(jaxpr: Any) -> Jaxpr:
     """Without its constants, whether or not it has any. Newer releases have one class for both."""
     return jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr

@@ -209,3 +209,11 @@ def test_both_products_of_jaxs_attention_are_taken(cpu, rng, dtype):
     assert [plan.kernel for plan in explain(fast, q, k, v)] == ["cpu_dot", "cpu_axpy"]
     expected = jax.nn.dot_product_attention(*(each.astype(f32) for each in (q, k, v)))
     np.testing.assert_allclose(wide(fast(q, k, v)), expected, atol=2e-3)
+
+
+def test_a_function_that_is_applied_to_a_scanned_stack_is_kept(cpu):
+    def fn(stack):
+        return lax.scan(lambda _, layer: (None, layer.at[1].apply(jnp.sin)), None, stack)[1]
+
+    stack = np.ones((2, 2, 2), np.float32)
+    np.testing.assert_allclose(accelerate(fn)(stack), stack * [[1], [np.sin(1)]], rtol=1e-6)

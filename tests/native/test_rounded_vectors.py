@@ -106,7 +106,7 @@ def test_the_largest_codes_times_the_largest_digits(isa, format):
 
 
 def is_rounded(fn, *args):
-    return [found.problem.rounds_x for found in decisions(fn, *args)] == [True]
+    return [found.problem.may_round_x for found in decisions(fn, *args)] == [True]
 
 
 @pytest.mark.every_case

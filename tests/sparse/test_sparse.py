@@ -251,3 +251,37 @@ A, X = BCSR.fromdense(np.eye(3, dtype=f32)), np.ones(3, f32)
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_symmetry_is_no_promise_about_the_values_derivatives(cpu):
+    a, x = BCSR.fromdense(np.float32([[1, 2], [2, 3]])), np.float32([1, 10])
+
+    def first(values):
+        return vecmat(x, BCSR((values, a.indices, a.indptr), shape=(2, 2)), assume_a="symmetric")[0]
+
+    assert jax.grad(first)(a.data).tolist() == jax.jacfwd(first)(a.data).tolist() == [1, 0, 10, 0]
+
+
+@WAYS
+def test_vectors_that_are_split_over_an_explicit_mesh(cpu, rng, kind, transposed):
+    matrix, x = Random(rng, kind, (8, 8), 30), normal(rng, (4, 8))
+
+    def total(values, x):
+        return product(transposed)(matrix.with_values(values), x).sum()
+
+    expected = jax.grad(total, (0, 1))(matrix.a.data, x)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+        split = jax.device_put(x, jax.P("x"))
+        got = product(transposed)(matrix.a, split)
+        gradients = jax.jit(jax.grad(total, (0, 1)))(matrix.a.data, split)
+    assert got.sharding.spec[0] == "x"
+    assert_product(got, matrix, x, transposed)
+    for found, alone in zip(gradients, expected, strict=True):
+        np.testing.assert_allclose(found, alone, atol=1e-5)
+
+
+@pytest.mark.parametrize("kernel", ["cpu_sparse", "xla"])
+def test_narrow_indices_and_nan_in_the_padding(cpu, kernel):
+    indptr = np.uint8([0] * 300 + [1])
+    a = BCSR((np.float32([2, np.nan]), np.uint8([0, 0]), indptr), shape=(300, 1))
+    assert vecmat(np.arange(300, dtype=f32), a, kernel=kernel).tolist() == [598]

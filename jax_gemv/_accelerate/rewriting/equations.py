@@ -32,7 +32,7 @@ from jax_gemv._product.xla.fallback import NoKernel
 from jax_gemv._product.xla.safe_dot import needs_care, safe_dot
 from jax_gemv._runtime import settings
 from jax_gemv._sparse.operation import Sparse
-from jax_gemv._util.jax_internals import in_name_scope, opened, with_body
+from jax_gemv._util.jax_internals import aval_of, in_name_scope, opened, with_body
 from jax_gemv._weights.dequantization import dequantized_structure
 
 _LOOKUPS = (lax.gather_p, lax.dynamic_slice_p, lax.slice_p)
@@ -111,7 +111,7 @@ def _report(scope: Scope, view: View | None, eqn: JaxprEqn, operand: int) -> Non
 
 
 def _form_of(scope: Scope, eqn: JaxprEqn, *sides: int | None) -> tuple[int, Form]:
-    key = sides, *eqn.params.values(), *map(_aval, (*eqn.invars, *eqn.outvars))
+    key = sides, *eqn.params.values(), *map(aval_of, (*eqn.invars, *eqn.outvars))
     if key not in scope.rewriter.forms:
         scope.rewriter.forms[key] = form_of(eqn, *sides)
     return scope.rewriter.forms[key]
@@ -123,9 +123,9 @@ def _dot(eqn: JaxprEqn, scope: Scope) -> None:
         _report(scope, view, eqn, side)
     # A quantized operand is the matrix at any size, since the alternative is to write it out.
     quantized = [side for side, view in enumerate(views) if view and view.is_quantized]
-    quantized.sort(key=lambda side: -_aval(eqn.invars[side]).size)
+    quantized.sort(key=lambda side: -aval_of(eqn.invars[side]).size)
     narrow = [side for side, view in enumerate(views) if view and _is_narrow_weight(view)]
-    narrow.sort(key=lambda side: -_aval(eqn.invars[side]).size)
+    narrow.sort(key=lambda side: -aval_of(eqn.invars[side]).size)
     for choice in [*quantized, None]:
         try:
             matrix, form = _form_of(scope, eqn, choice, *narrow[:1])
@@ -134,7 +134,7 @@ def _dot(eqn: JaxprEqn, scope: Scope) -> None:
                 _leave_alone(eqn, scope, str(why))
             continue
         others, view = Operands(a=None, x=eqn.invars[1 - matrix]), views[matrix]
-        if view and (dtype := vectors_dtype(eqn, matrix)) != _aval(others.x).dtype:
+        if view and (dtype := vectors_dtype(eqn, matrix)) != aval_of(others.x).dtype:
             view = view.replace(dtype=dtype)
         if _read(eqn, scope, view, form, others):
             return
@@ -149,7 +149,7 @@ def _product(eqn: JaxprEqn, scope: Scope) -> None:
     if form.format is None:
         view = scope.view_of(operands.a)
         _report(scope, view, eqn, 0)
-        if view is not None and not form.covers(form.axes.fill(map(_aval, eqn.invars))):
+        if view is not None and not form.covers(form.axes.fill(map(aval_of, eqn.invars))):
             view = view if products.is_transpose(view) and not view.is_quantized else None
         if view is not None and form.kernel and not view.is_bare_pick:
             view = None  # A forced kernel needs the layout and the type that were written.
@@ -196,11 +196,11 @@ def _ragged_dot(eqn: JaxprEqn, scope: Scope) -> None:
     if (
         not view.is_quantized
         and jax.default_backend() != "cpu"
-        and _aval(eqn.invars[0]).shape[0] > MOST_VECTORS
+        and aval_of(eqn.invars[0]).shape[0] > MOST_VECTORS
     ):
         return _leave_alone(eqn, scope, f"with over {MOST_VECTORS} rows, a GPU's own is faster")
     trial = Scope(scope.rewriter.at(Stage.FINAL), dict(scope.views))
-    static = axis, eqn.params["precision"], _aval(eqn.outvars[0]).dtype
+    static = axis, eqn.params["precision"], aval_of(eqn.outvars[0]).dtype
     for step in trial.traced(eqn, experts.ragged_as_picks, static, *eqn.invars):
         _follow(step, trial)
     forms = [step.params["form"] for step in trial.eqns if step.primitive is product_p]
@@ -260,24 +260,20 @@ def argument(value: Any, **fields: Any) -> View | None:
     return View.of(value, aval, is_argument=not is_vectors, **fields)
 
 
-def _aval(atom: Any) -> Any:
-    return atom.aval
-
-
 def _is_narrow_weight(view: View) -> bool:
     """Whether XLA on a CPU would write it out in f32 for a product with many vectors."""
-    return view.is_argument and not view.is_quantized and _aval(view.source).dtype.itemsize <= 2
+    return view.is_argument and not view.is_quantized and aval_of(view.source).dtype.itemsize <= 2
 
 
 def _is_sharded(eqn: JaxprEqn) -> bool:
-    return any(explicit_axes(_aval(atom).sharding.mesh) for atom in (*eqn.invars, *eqn.outvars))
+    return any(explicit_axes(aval_of(atom).sharding.mesh) for atom in (*eqn.invars, *eqn.outvars))
 
 
 def _as_written(eqn: JaxprEqn, scope: Scope, form: Form, matrix: int) -> None:
     """Adds the product of a `dot_general`'s own operands."""
     a, x, dtype = eqn.invars[matrix], eqn.invars[1 - matrix], vectors_dtype(eqn, matrix)
-    if _aval(x).dtype != dtype:
-        narrow, x = x, Var(_aval(x).update(dtype=dtype, weak_type=False))
+    if aval_of(x).dtype != dtype:
+        narrow, x = x, Var(aval_of(x).update(dtype=dtype, weak_type=False))
         scope.emit(eqn.replace(outvars=[x]), _widened, dtype, narrow)
     scope.eqns.append(eqn.replace(primitive=product_p, invars=[a, x], params={"form": form}))
 
@@ -292,7 +288,7 @@ def _leave_alone(eqn: JaxprEqn, scope: Scope, why: str) -> None:
         plan, out = untaken_plan(eqn, why), Var(eqn.outvars[0].aval)
         notes = [eqn.replace(primitive=untaken_p, invars=[out], params={"plan": plan})]
         eqn = in_name_scope(eqn.replace(outvars=[out]), plan._tag)
-    lhs, rhs = map(_aval, eqn.invars[:2])
+    lhs, rhs = map(aval_of, eqn.invars[:2])
     if eqn.primitive is lax.dot_general_p and needs_care(lhs, rhs, eqn.params["precision"]):
         scope.emit(eqn, _safe_dot, tuple(eqn.params.items()), *eqn.invars)
     else:

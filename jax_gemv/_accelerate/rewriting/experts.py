@@ -15,16 +15,12 @@ from jax_gemv._accelerate.rewriting.scope import Scope
 from jax_gemv._accelerate.views.steps import can_be_viewed
 from jax_gemv._accelerate.views.view import Piece, View
 from jax_gemv._product.sharding.explicit import explicit_axes
-from jax_gemv._util.jax_internals import opened, regions
+from jax_gemv._util.jax_internals import aval_of, opened, regions
 
 _LEAST_PART = 1 / 4
 """Derived: a product reads all of a matrix for a part of it. XLA merges those for the parts of one
 fused weight, and a smaller part is sooner copied."""
 _MOST_INLINED = 12
-
-
-def _aval(atom: Any) -> Any:
-    return atom.aval
 
 
 def _literal(value: int) -> Literal:
@@ -42,7 +38,7 @@ def _starts(eqn: JaxprEqn, axes: list[int], scope: Scope) -> list[Any] | None:
     if eqn.primitive is lax.slice_p:
         is_strided = any(stride != 1 for stride in eqn.params["strides"] or ())
         return None if is_strided else [_literal(eqn.params["start_indices"][a]) for a in axes]
-    numbers, indices = eqn.params["dimension_numbers"], _aval(eqn.invars[1])
+    numbers, indices = eqn.params["dimension_numbers"], aval_of(eqn.invars[1])
     is_in_front = all(axis >= indices.ndim - 1 for axis in numbers.offset_dims)
     if not is_in_front or numbers.operand_batching_dims or axes[0] not in numbers.start_index_map:
         return None
@@ -58,7 +54,7 @@ def _starts(eqn: JaxprEqn, axes: list[int], scope: Scope) -> list[Any] | None:
 
 
 def _picked(view: View, eqn: JaxprEqn, scope: Scope) -> View | None:
-    out, is_gather = _aval(eqn.outvars[0]), eqn.primitive is lax.gather_p
+    out, is_gather = aval_of(eqn.outvars[0]), eqn.primitive is lax.gather_p
     sizes = eqn.params["slice_sizes"] if is_gather else out.shape
     cuts = [axis for axis, size in enumerate(sizes) if size != view.shape[axis]]
     picks = [axis for axis in cuts if sizes[axis] == 1 and view.picked(axis, None) is not None]
@@ -69,13 +65,13 @@ def _picked(view: View, eqn: JaxprEqn, scope: Scope) -> View | None:
         return None
     fills = is_gather and eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     if fills:
-        value, has_one_column = eqn.params["fill_value"], _aval(eqn.invars[1]).shape[-1] == 1
+        value, has_one_column = eqn.params["fill_value"], aval_of(eqn.invars[1]).shape[-1] == 1
         if parts or not has_one_column or not np.isnan(value):
             return None
     if (starts := _starts(eqn, [picks[0], *parts], scope)) is None:
         return None
 
-    found = view.picked(picks[0], starts[0], _aval(starts[0]).shape)
+    found = view.picked(picks[0], starts[0], aval_of(starts[0]).shape)
     assert found is not None
     for axis in parts:
         (whole,) = view.axes[axis]
@@ -89,7 +85,7 @@ def follow(eqn: JaxprEqn, scope: Scope) -> View | None:
     """The result of a gather or a slice as a view, or None."""
     if eqn.primitive not in (lax.gather_p, lax.dynamic_slice_p, lax.slice_p):
         return None
-    operand, out = eqn.invars[0], _aval(eqn.outvars[0])
+    operand, out = eqn.invars[0], aval_of(eqn.outvars[0])
     view = scope.view_of(operand)
     if view is None or not can_be_viewed(eqn.outvars[0]) or out.weak_type:
         return None
@@ -105,7 +101,7 @@ def _part(view: View, eqn: JaxprEqn, scope: Scope) -> View | None:
     """Of matrices that are picked already, as in `w[e][:, :64]`."""
     if eqn.primitive is lax.gather_p or not view.picks or view.cut is not None:
         return None
-    shape = _aval(eqn.outvars[0]).shape
+    shape = aval_of(eqn.outvars[0]).shape
     cuts = [axis for axis, size in enumerate(shape) if size != view.shape[axis]]
     if len(cuts) != 1 or (along := view.source_axis(axis := cuts[0])) is None:
         return None
@@ -125,12 +121,15 @@ def is_small_gather(eqn: JaxprEqn) -> bool:
         return False
     last = body.eqns[-1]
     is_last = last.primitive is lax.gather_p and last.outvars[0] is body.outvars[0]
-    return is_last and any(last.invars[0] is var and _aval(var).ndim > 2 for var in body.invars)
+    return is_last and any(last.invars[0] is var and aval_of(var).ndim > 2 for var in body.invars)
 
 
 def ragged_axis(eqn: JaxprEqn) -> int | None:
     """The summed axis of the stack, if `eqn` multiplies rows by their groups' matrices."""
-    numbers, (lhs, rhs, sizes) = eqn.params["ragged_dot_dimension_numbers"], map(_aval, eqn.invars)
+    numbers, (lhs, rhs, sizes) = (
+        eqn.params["ragged_dot_dimension_numbers"],
+        map(aval_of, eqn.invars),
+    )
     (left, right), batch = numbers.dot_dimension_numbers
     is_plain = (lhs.ndim, rhs.ndim, sizes.ndim) == (2, 3, 1) and not any(batch)
     is_plain &= tuple(numbers.lhs_ragged_dimensions) == tuple(numbers.rhs_group_dimensions) == (0,)

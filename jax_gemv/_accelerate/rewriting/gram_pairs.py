@@ -23,7 +23,7 @@ from jax_gemv._product.form import GAINS, Form, align, cast, only, sum_dtype, wi
 from jax_gemv._product.lowering.folding import cast_can_be_skipped
 from jax_gemv._product.primitive import product_p
 from jax_gemv._product.sharding.explicit import explicit_axes
-from jax_gemv._util.jax_internals import opened, regions
+from jax_gemv._util.jax_internals import aval_of, opened, regions
 
 _SHORT_CALL = 12
 """A `jit` of one product and at most so many equations, such as `jnp.vecmat`, is looked into."""
@@ -76,7 +76,7 @@ class _Flow:
 
     def is_real(self, atom: Any) -> bool:
         """Whether it is known to have no imaginary part, whatever its type."""
-        while _aval(atom).dtype.kind == "c":
+        while aval_of(atom).dtype.kind == "c":
             if isinstance(atom, Literal):
                 return not np.imag(atom.val).any()
             eqn = self.producers.get(id(atom))
@@ -99,20 +99,16 @@ class _Flow:
         return None
 
 
-def _aval(atom: Any) -> Any:
-    return atom.aval
-
-
 def _long(values: Sequence[Any], atom: Any) -> list[Any]:
     """Those of `values`, one for each axis, whose axis is longer than 1."""
-    return [value for value, size in zip(values, _aval(atom).shape, strict=True) if size != 1]
+    return [value for value, size in zip(values, aval_of(atom).shape, strict=True) if size != 1]
 
 
 def _is_plain(eqn: JaxprEqn) -> bool:
     """Whether it is the product of a whole dense matrix and its vectors, with scalars at most."""
     if eqn.primitive is not product_p:
         return False
-    form, avals = eqn.params["form"], [_aval(atom) for atom in (*eqn.invars, *eqn.outvars)]
+    form, avals = eqn.params["form"], [aval_of(atom) for atom in (*eqn.invars, *eqn.outvars)]
     if len(form.axes.without(GAINS).present()) != 2 or any(form.axes.group(GAINS).values()):
         return False
     if form.format or form.kernel or form.symmetry or form.weak_type:
@@ -129,16 +125,20 @@ def _linear_operands(eqn: JaxprEqn) -> list[Any]:
     """Those whose elements the result only scales, conjugates or moves."""
     if eqn.primitive not in (*_MOVES, *_SCALINGS, lax.convert_element_type_p):
         return []
-    operand, out = eqn.invars[0], _aval(eqn.outvars[0])
+    operand, out = eqn.invars[0], aval_of(eqn.outvars[0])
     if eqn.primitive in _SCALINGS:
         factors = eqn.invars if eqn.primitive is lax.mul_p else [operand]
-        return [v for v in factors if (_aval(v).shape, _aval(v).dtype) == (out.shape, out.dtype)]
+        return [
+            v for v in factors if (aval_of(v).shape, aval_of(v).dtype) == (out.shape, out.dtype)
+        ]
     if eqn.primitive is lax.convert_element_type_p:
-        return [operand] if cast_can_be_skipped(_aval(operand).dtype, out.dtype, out.dtype) else []
+        return (
+            [operand] if cast_can_be_skipped(aval_of(operand).dtype, out.dtype, out.dtype) else []
+        )
     if eqn.primitive in _RESHAPES:
         order = eqn.params.get("broadcast_dimensions") or ()
         moves = eqn.primitive is lax.reshape_p and eqn.params["dimensions"] is not None
-        is_same = _long(_aval(operand).shape, operand) == _long(out.shape, eqn.outvars[0])
+        is_same = _long(aval_of(operand).shape, operand) == _long(out.shape, eqn.outvars[0])
         return [operand] if is_same and not moves and list(order) == sorted(order) else []
     return [operand]
 
@@ -172,7 +172,7 @@ def _conjugates(steps: Sequence[JaxprEqn]) -> bool:
 def _as_pair(chain: list[JaxprEqn], last: JaxprEqn, flow: _Flow) -> tuple[_Pair, list[Any]] | None:
     """The pair and its factors, if `last` takes the adjoint of `chain`'s matrix as it lies."""
     first, second = _named(chain[0]), _named(last)
-    matrices = [_aval(eqn.invars[0]) for eqn in (chain[0], last)]
+    matrices = [aval_of(eqn.invars[0]) for eqn in (chain[0], last)]
     if matrices[0].shape != matrices[1].shape or first.precision != second.precision:
         return None
     axes, conjugates = first.out_axes, _conjugates(chain)
@@ -180,7 +180,7 @@ def _as_pair(chain: list[JaxprEqn], last: JaxprEqn, flow: _Flow) -> tuple[_Pair,
     for i, step in enumerate(chain[1:], 1):
         if step.primitive in (lax.mul_p, lax.div_p):
             (factor,) = (atom for atom in step.invars if atom is not chain[i - 1].outvars[0])
-            is_scalar, shape = _aval(factor).size == 1, _aval(step.outvars[0]).shape
+            is_scalar, shape = aval_of(factor).size == 1, aval_of(step.outvars[0]).shape
             if not is_scalar and not flow.is_real(factor):
                 return None
             how = Factor("between", step.primitive is lax.div_p)
@@ -188,7 +188,7 @@ def _as_pair(chain: list[JaxprEqn], last: JaxprEqn, flow: _Flow) -> tuple[_Pair,
             scalings.append((scaling, factor))
         if step.primitive is lax.transpose_p:
             old = dict(
-                zip(_long(range(_aval(step.invars[0]).ndim), step.invars[0]), axes, strict=True)
+                zip(_long(range(aval_of(step.invars[0]).ndim), step.invars[0]), axes, strict=True)
             )
             axes = "".join(old[axis] for axis in step.params["permutation"] if axis in old)
     by_matrix = dict(zip(second.axes.a, first.axes.a, strict=True))
@@ -209,7 +209,7 @@ def _as_pair(chain: list[JaxprEqn], last: JaxprEqn, flow: _Flow) -> tuple[_Pair,
     scalings += _gains(last, "second", conjugated=False)
     negates = sum(step.primitive is lax.neg_p for step in chain) % 2 == 1
     out_axes = "".join(map(names.__getitem__, second.out_axes))
-    dtype = sum_dtype(*(_aval(atom).dtype for atom in (*chain[0].invars, *last.invars)))
+    dtype = sum_dtype(*(aval_of(atom).dtype for atom in (*chain[0].invars, *last.invars)))
     described = tuple(scaling for scaling, _ in scalings)
     pair = _Pair(first, second, out_axes, conjugates, negates, described, dtype)
     return pair, [atom for _, atom in scalings]

@@ -19,8 +19,6 @@ from jax_gemv._product.sharding.explicit import explicit_axes
 from jax_gemv._util import jax_internals
 from jax_gemv._util.jax_internals import opened, with_body
 
-_UPDATES = (lax.dynamic_update_slice_p, lax.scatter_p)
-
 
 class Cache(NamedTuple):
     operand: int
@@ -28,6 +26,13 @@ class Cache(NamedTuple):
     """These count all of the scan's."""
     updates: list[JaxprEqn]
     """Each takes the one before, and nothing else does."""
+
+
+def _overwrites(eqn: JaxprEqn) -> bool:
+    """`.at[i].apply(f)` is a `scatter` too, with `f` as its way to update."""
+    if eqn.primitive is lax.scatter_p and (how := eqn.params["update_jaxpr"]) is not None:
+        return not how.eqns and how.outvars[0] is how.invars[1]
+    return eqn.primitive in (lax.dynamic_update_slice_p, lax.scatter_p)
 
 
 def _can_be_carried(stack: Any) -> bool:
@@ -49,7 +54,7 @@ def find(eqn: JaxprEqn) -> list[Cache]:
     for operand in range(len(eqn.invars) - len(stacks), len(eqn.invars)):
         var, updates = body.invars[operand], []
         while id(var) not in results and len(own := users[id(var)]) == 1:
-            if own[0].primitive not in _UPDATES or own[0].invars[0] is not var:
+            if not _overwrites(own[0]) or own[0].invars[0] is not var:
                 break
             var, updates = own[0].outvars[0], [*updates, own[0]]
         is_restacked = results.count(id(var)) == 1 and results.index(id(var)) >= len(carries)

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jax_gemv._accelerate.rewriting.scope import Scope
+from jax_gemv._product.sharding.explicit import explicit_axes
 from jax_gemv._product.xla.fallback import NoKernel
 from jax_gemv._sparse.operation import OTHER_LAYOUT, Sparse, multiply
+from jax_gemv._util.jax_internals import aval_of
 
 PRIMITIVES = ("bcoo_dot_general", "bcsr_dot_general")
 """By their names, since JAX's sparse module is slow to import."""
@@ -21,7 +23,7 @@ def take(eqn: JaxprEqn, scope: Scope) -> None:
     *leaves, x = eqn.invars
     (summed, x_summed), (batch, x_batch) = eqn.params["dimension_numbers"]
     info, count, is_compressed = eqn.params["lhs_spinfo"], len(batch), len(leaves) == 3
-    shapes = [_aval(leaf).shape for leaf in leaves]
+    shapes = [aval_of(leaf).shape for leaf in leaves]
     # Under `vmap`, JAX gives a shared matrix batch dimensions in which its leaves have size 1.
     is_shared = tuple(batch) == tuple(range(count)) and all(
         s[:count] == (1,) * count for s in shapes
@@ -31,14 +33,19 @@ def take(eqn: JaxprEqn, scope: Scope) -> None:
         raise NoKernel(OTHER_LAYOUT)
     if len(summed) != 1:
         raise NoKernel("it isn't summed along one axis")
-    if any(_aval(atom).manual_axis_type.varying for atom in eqn.invars):
+    dtype = aval_of(eqn.outvars[0]).dtype
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise NoKernel(f"no kernel gives {dtype}")
+    if any(explicit_axes(aval_of(atom).sharding.mesh) for atom in eqn.invars):
+        raise NoKernel("the program is split over devices")
+    if any(aval_of(atom).manual_axis_type.varying for atom in eqn.invars):
         raise NoKernel("JAX's sparse products lose track of what varies under shard_map")
     op = Sparse(
         None, None, info.shape[count:], is_compressed, summed[0] == count, info.indices_sorted
     )
     if not is_compressed and not count:
         op, leaves = _as_stored(op, leaves, scope.eqns)
-    static = op, tuple(x_batch), x_summed[0], _aval(eqn.outvars[0]).dtype
+    static = op, tuple(x_batch), x_summed[0], dtype
     scope.emit(eqn, _product, static, x, *leaves)
 
 
@@ -60,13 +67,9 @@ def _as_stored(op: Sparse, leaves: list[Any], eqns: Sequence[JaxprEqn]) -> tuple
         indices, indptr = rows.invars
         is_whole = step.invars[0] is rows.outvars[0] and step.params["axis"] == 1
         has_columns = any(step.invars[1] is atom for atom in (indices, *rows.outvars[1:]))
-        if is_whole and has_columns and _aval(indptr).shape == (op.shape[0] + 1,):
+        if is_whole and has_columns and aval_of(indptr).shape == (op.shape[0] + 1,):
             return replace(op, is_compressed=True), [leaves[0], indices, indptr]
     return op, leaves
-
-
-def _aval(atom: Any) -> Any:
-    return atom.aval
 
 
 def _product(static: Any, x: jax.Array, *leaves: jax.Array) -> jax.Array:

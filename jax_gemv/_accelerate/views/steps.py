@@ -15,16 +15,13 @@ from jax_gemv._accelerate.views.view import Scaling, View, whole_axes
 from jax_gemv._product.form import BYTES, GAINS, KERNEL_TYPES
 from jax_gemv._product.lowering.folding import cast_can_be_skipped
 from jax_gemv._product.sharding.explicit import explicit_axes
+from jax_gemv._util.jax_internals import aval_of
 from jax_gemv._weights.formats import FLOATS
 
 _LONG_VECTOR = 2**16
 """A vector this long may be a matrix that is yet to be reshaped. Shorter ones aren't followed."""
 
 ViewOf = Callable[[Any], View | None]
-
-
-def _aval(atom: Any) -> Any:
-    return atom.aval
 
 
 def _same(view: View, eqn: JaxprEqn) -> View:
@@ -36,7 +33,7 @@ def _transpose(view: View, eqn: JaxprEqn) -> View:
 
 
 def _reshape(view: View, eqn: JaxprEqn) -> View | None:
-    before, after = _aval(eqn.invars[0]), _aval(eqn.outvars[0])
+    before, after = aval_of(eqn.invars[0]), aval_of(eqn.outvars[0])
     if before.size != after.size:
         return None
     if eqn.primitive is lax.reshape_p and eqn.params["dimensions"] is not None:
@@ -52,10 +49,10 @@ def _reshape(view: View, eqn: JaxprEqn) -> View | None:
 
 def _cast(view: View, eqn: JaxprEqn) -> View | None:
     """Dequantized weights may be narrowed too: that rounding is far finer than their own."""
-    dtype = _aval(eqn.outvars[0]).dtype
+    dtype = aval_of(eqn.outvars[0]).dtype
     if view.dtype.name not in (*BYTES, *KERNEL_TYPES) or dtype.name not in KERNEL_TYPES:
         return None
-    is_undone = not view.is_quantized and not view.scalars and dtype == _aval(view.source).dtype
+    is_undone = not view.is_quantized and not view.scalars and dtype == aval_of(view.source).dtype
     is_coarse = (view.is_quantized or view.label is not None) and view.dtype.kind != "c"
     if view.scalars and jnp.finfo(view.dtype).bits == 64:
         is_coarse = False  # The scalars may be beyond the range of the narrower type's sums.
@@ -64,7 +61,7 @@ def _cast(view: View, eqn: JaxprEqn) -> View | None:
 
 
 def _conjugate(view: View, eqn: JaxprEqn) -> View:
-    return view.conjugate().replace(dtype=_aval(eqn.outvars[0]).dtype)
+    return view.conjugate().replace(dtype=aval_of(eqn.outvars[0]).dtype)
 
 
 def _negate(view: View, eqn: JaxprEqn) -> View | None:
@@ -72,8 +69,8 @@ def _negate(view: View, eqn: JaxprEqn) -> View | None:
 
 
 def _scale(view: View, eqn: JaxprEqn) -> View | None:
-    scalar, out = eqn.invars[1 - _operand(eqn)], _aval(eqn.outvars[0])
-    is_scalar = _aval(scalar).size == 1 and out.shape == view.shape
+    scalar, out = eqn.invars[1 - _operand(eqn)], aval_of(eqn.outvars[0])
+    is_scalar = aval_of(scalar).size == 1 and out.shape == view.shape
     if not is_scalar or view.dtype.name not in KERNEL_TYPES or len(view.scalars) == len(GAINS):
         return None
     if out.dtype != view.dtype and jnp.finfo(out.dtype).dtype != view.dtype:
@@ -116,17 +113,17 @@ _STEPS: dict[Primitive, Callable[[View, JaxprEqn], View | None]] = {
 
 def _operand(eqn: JaxprEqn) -> int:
     """Which operand the result may be a view of."""
-    return int(eqn.primitive is lax.mul_p and math.prod(_aval(eqn.invars[0]).shape) == 1)
+    return int(eqn.primitive is lax.mul_p and math.prod(aval_of(eqn.invars[0]).shape) == 1)
 
 
 def follow(eqn: JaxprEqn, view_of: ViewOf) -> View | None:
     """The result of `eqn` as a view, or None."""
     step = _STEPS.get(eqn.primitive)
-    if step is None or not can_be_viewed(eqn.outvars[0]) or _aval(eqn.outvars[0]).weak_type:
+    if step is None or not can_be_viewed(eqn.outvars[0]) or aval_of(eqn.outvars[0]).weak_type:
         return None
     operand = eqn.invars[_operand(eqn)]
     view = view_of(operand)
-    if view is None or (len(view.axes) < 2 and _aval(operand).size < _LONG_VECTOR):
+    if view is None or (len(view.axes) < 2 and aval_of(operand).size < _LONG_VECTOR):
         return None
     found = step(view, eqn)
     if found is None and view.source is not operand:
@@ -159,7 +156,7 @@ def picked_together(leaves: list[Any], view_of: ViewOf) -> View | None:
 
 def dequantized(eqn: JaxprEqn, structure: Any, view_of: ViewOf) -> View:
     """The result of a call of `QuantizedMatrix.dequantize`."""
-    out = _aval(eqn.outvars[0])
+    out = aval_of(eqn.outvars[0])
     view = picked_together(eqn.invars, view_of) or View.of(eqn.invars, out)
     count = len(view.picks)
     return view.replace(

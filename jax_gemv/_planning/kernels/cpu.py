@@ -79,12 +79,12 @@ def _depth(p: Problem, vectors: int) -> int:
 
 def has_integers(p: Problem, cpu: Cpu) -> bool:
     """As `HasIntegerMethod` in C++."""
-    is_faster = p.format.bits < 8 or p.rounds_x or cpu.isa in BYTE_DOTS
+    is_faster = p.format.bits < 8 or p.may_round_x or cpu.isa in BYTE_DOTS
     return cpu.isa != "portable" and p.format.has_integer_values and is_faster
 
 
 def rounds_x(p: Problem, cpu: Cpu) -> bool:
-    return p.rounds_x and has_integers(p, cpu)
+    return p.may_round_x and has_integers(p, cpu)
 
 
 def methods_of(p: Problem, cpu: Cpu) -> tuple[int, ...]:
@@ -133,7 +133,7 @@ def _launches(p: Problem, cpu: Cpu) -> Iterator[Launch]:
     passes = ceil_div(p.vectors, MAX_VECTORS)
     note = f"reads the matrix {'once' if passes == 1 else f'{passes} times'}"
     for method in methods:
-        is_rounded = method == INTEGER and p.rounds_x
+        is_rounded = method == INTEGER and p.may_round_x
         yield launch(usual, method, note + (ROUNDED if is_rounded else _METHOD_NOTES[method]))
     others = {"one thread": _params(p, 1, MAX_VECTORS)}
     if work(p) > BOX_WORK:

@@ -105,7 +105,7 @@ def launch(
         results.append(jax.ShapeDtypeStruct((candidate.launch.scratch_bytes,), np.uint8))
     if "places" in named:
         more |= {"entries": np.int64(stack.entries), "entry_step": np.int64(stack.step)}
-    if problem.rounds_x:
+    if problem.may_round_x:
         more["rounds_x"] = True
     if problem.cutoff:
         more["cuts_depth"] = problem.cutoff == "depth"

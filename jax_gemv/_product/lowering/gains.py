@@ -13,45 +13,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_gemv._product.form import GAINS, Form, Operands, align, cast, counting, only, product_dtype
 from jax_gemv._product.sharding.explicit import in_auto_mode
 from jax_gemv._product.sharding.shards import Run
 from jax_gemv._product.xla.reference import unfinished, within_rows
+from jax_gemv._util.exponents import exponent_of, power_of_two, shifted, size_of
 
 _HEADROOM = 26
 """Derived: millions of terms can be added up if each is so many powers of two below the largest."""
-_EXPONENT_OF_ZERO = -(2**16)
-
-
-def _size(values: jax.Array) -> jax.Array:
-    """Within a factor of two of the modulus, which itself could overflow."""
-    if not jnp.iscomplexobj(values):
-        return abs(values)
-    return jnp.maximum(abs(values.real), abs(values.imag))
-
-
-def _exponent(values: jax.Array) -> jax.Array:
-    """That of the power of two at or below each size."""
-    size = _size(values)
-    info = jnp.finfo(size.dtype)
-    biased = (lax.bitcast_convert_type(size, f"int{info.bits}") >> info.nmant).astype(np.int32)
-    return jnp.where(biased == 0, _EXPONENT_OF_ZERO, biased - (info.maxexp - 1))
-
-
-def _power_of_two(exponent: jax.Array, dtype: Any) -> jax.Array:
-    """Exact, and clamped to the normal numbers."""
-    info = jnp.finfo(dtype)
-    biased = jnp.clip(exponent, info.minexp, info.maxexp - 1) + (info.maxexp - 1)
-    bits = biased.astype(f"int{info.bits}") << info.nmant
-    return lax.bitcast_convert_type(bits, info.dtype).astype(dtype)
-
-
-def _shifted(values: jax.Array, exponent: jax.Array) -> jax.Array:
-    """`values * 2**exponent`, in two steps, since the power itself may be out of range."""
-    half = exponent // 2
-    return values * _power_of_two(half, values.dtype) * _power_of_two(exponent - half, values.dtype)
 
 
 def _joined(operands: Operands, form: Form, axes: str) -> tuple[jax.Array, jax.Array]:
@@ -60,23 +30,23 @@ def _joined(operands: Operands, form: Form, axes: str) -> tuple[jax.Array, jax.A
     mantissa, exponent = jnp.ones((1,) * len(axes), dtype), jnp.zeros((1,) * len(axes), np.int32)
     for name, gain in operands.group(GAINS).items():
         gain = align(gain, getattr(form.axes, name), axes).astype(dtype)
-        own = _exponent(gain)
+        own = exponent_of(gain)
         if name in form.divisors:
-            mantissa, exponent = mantissa / _shifted(gain, -own), exponent - own
+            mantissa, exponent = mantissa / shifted(gain, -own), exponent - own
         else:
-            mantissa, exponent = mantissa * _shifted(gain, -own), exponent + own
-    own = _exponent(mantissa)
-    return _shifted(mantissa, -own), exponent + own
+            mantissa, exponent = mantissa * shifted(gain, -own), exponent + own
+    own = exponent_of(mantissa)
+    return shifted(mantissa, -own), exponent + own
 
 
 def _vectors_share(operands: Operands, form: Form, exponent: jax.Array) -> jax.Array:
     """How much of `exponent` each vector takes. A small one needs none to avoid an overflow."""
-    info, sizes = jnp.finfo(product_dtype(operands, form)), _size(operands.x)
+    info, sizes = jnp.finfo(product_dtype(operands, form)), size_of(operands.x)
     if operands.rows is not None and form.cutoff in form.axes.x:
         sizes, _ = within_rows(sizes, form.axes.x, operands, form)
     summed = [i for i, axis in enumerate(form.axes.x) if axis not in form.out_axes]
     largest = jnp.where(jnp.isfinite(sizes), sizes, 0).max(summed, initial=0)
-    top = _exponent(largest.astype(info.dtype)) + 1
+    top = exponent_of(largest.astype(info.dtype)) + 1
     least = jnp.clip(-_HEADROOM - top, info.minexp, 0)
     most = jnp.clip(info.maxexp - _HEADROOM - top, 0, info.maxexp - 1)
     return jnp.clip(exponent, least, most)
@@ -101,13 +71,13 @@ def with_gains(run: Run, operands: Operands, form: Form, sharding: Any) -> jax.A
     def shifted_vectors(given: dict[str, jax.Array]) -> jax.Array:
         small = Operands(a, **given)
         share = _vectors_share(small, form, _joined(small, form, kept)[1])
-        return small.x * align(_power_of_two(share, x_dtype), kept, form.axes.x)
+        return small.x * align(power_of_two(share, x_dtype), kept, form.axes.x)
 
     def rescaled(total: jax.Array, given: dict[str, jax.Array]) -> jax.Array:
         small = Operands(a, **given)
         mantissa, exponent = _joined(small, form, kept)
         rest = align(exponent - _vectors_share(small, form, exponent), kept, form.out_axes)
-        out = cast(_shifted(total, rest) * align(mantissa, kept, form.out_axes), form.out_dtype)
+        out = cast(shifted(total, rest) * align(mantissa, kept, form.out_axes), form.out_dtype)
         return out if small.rows is None else _zero_where_unread(out, form, small.rows)
 
     x = in_auto_mode(shifted_vectors, jax.typeof(operands.x).sharding, given)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jax_gemv._planning.heuristic import Candidate, restore
+from jax_gemv._planning.kernels.cpu import rounds_x
 from jax_gemv._planning.problem import Problem
 from jax_gemv._product.form import WEIGHTS
 from jax_gemv._product.lowering import ffi
@@ -109,7 +110,7 @@ class Sample:
             into += exact_and_bound(weights, part, *how)
             if p.accuracy == "one_pass" and p.format.name == "float32":
                 into[1] += 8 * TF32_ERROR * np.sqrt(part**2 @ weights.T**2)
-            elif p.rounds_x and isinstance(device, Cpu):
+            elif isinstance(device, Cpu) and rounds_x(p, device):
                 into[1] += ROUNDING_ERROR * abs(part).max(-1, keepdims=True) * abs(weights).sum(-1)
         if p.cutoff == "outputs":
             found[..., counted:] = 0

@@ -13,10 +13,10 @@ import numpy as np
 from jax_gemv._product.form import Form, Operands, align, only, without
 from jax_gemv._product.precision import accuracy, is_algorithm
 from jax_gemv._runtime.devices import Device, Gpu, Other
+from jax_gemv._util.exponents import exponent_of, power_of_two, shifted
 
 TOP = 14
 """The exponent that the largest value gets. With f16's own largest, it could round to infinity."""
-_BIAS, _MANTISSA = 127, 23
 
 
 def half_type(operands: Operands, form: Form, device: Device | None) -> np.dtype | None:
@@ -29,10 +29,6 @@ def half_type(operands: Operands, form: Form, device: Device | None) -> np.dtype
     return np.dtype(halves[name]) if (name := operands.x.dtype.name) in halves else None
 
 
-def _power_of_two(exponent: jax.Array) -> jax.Array:
-    return ((exponent + _BIAS) << _MANTISSA).view(np.float32)
-
-
 def to_half(values: jax.Array, axes: str, form: Form) -> tuple[jax.Array, Callable[..., jax.Array]]:
     """One side in f16, and a function that takes its scales out of the sums again.
 
@@ -41,11 +37,12 @@ def to_half(values: jax.Array, axes: str, form: Form) -> tuple[jax.Array, Callab
     values = values.astype(np.float32)
     summed = tuple(axes.index(axis) for axis in without(axes, form.out_axes))
     largest = jnp.max(jnp.where(jnp.isfinite(values), jnp.abs(values), 0), summed, initial=0)
-    exponent = jnp.maximum((largest.view(np.int32) >> _MANTISSA) - _BIAS - TOP, 1 - _BIAS)
+    exponent = jnp.maximum(exponent_of(largest) - TOP, np.finfo(np.float32).minexp)
     kept = only(axes, form.out_axes)
 
     def unscaled(sums: jax.Array, shift: int) -> jax.Array:
-        total = align(exponent, kept, form.out_axes) + shift
-        return sums * _power_of_two(total // 2) * _power_of_two(total - total // 2)
+        return shifted(sums, align(exponent, kept, form.out_axes) + shift)
 
-    return (values * align(_power_of_two(-exponent), kept, axes)).astype(np.float16), unscaled
+    return (values * align(power_of_two(-exponent, np.float32), kept, axes)).astype(
+        np.float16
+    ), unscaled
