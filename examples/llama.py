@@ -98,7 +98,7 @@ class Llama:
     def write(self, weights: Weights, cache: Any, token: Array, starts: Array, key: Array) -> Any:
         """The next `CALL_TOKENS` of each sequence."""
 
-        def step(carry: Any, i: Array) -> Any:
+        def step(carry: Any, i: Any) -> Any:
             logits, cache = self.logits(weights, carry[1], carry[0][:, None], starts + i)
             token = self.choose(logits, jax.random.fold_in(key, starts[0] + i))
             return (token, cache), token

@@ -118,10 +118,11 @@ def attention(case: str) -> Result:
     copies, q = cold_copies(cache), 8 * random_floats(rng, (1, heads, 128), np.float32)
 
     def ours(kv: Any, q: Array, mask: Array) -> Array:
-        return jax_gemv.dot_product_attention(q, *kv, mask=mask)
+        return jax_gemv.dot_product_attention(q, kv[0], kv[1], mask=mask)
 
     def plain(kv: Any, q: Array, mask: Array) -> Array:
-        return jax.nn.dot_product_attention(q, *(each.astype(q.dtype) for each in kv), mask=mask)
+        keys, values = (each.astype(q.dtype) for each in kv)
+        return jax.nn.dot_product_attention(q, keys, values, mask=mask)
 
     every, eighth = np.ones(slots, bool), np.arange(slots) < slots // 8
     more = [jax.tree.map(jnp.array, cache) for _ in range(4 * len(copies))]

@@ -68,7 +68,9 @@ def _problem(name: str, vectors: int, rows: int, columns: int, transposed: bool)
     stride, span = stored_length(name, columns, SUPERBLOCK if format.subscales else 32)
     sizes = (columns, rows) if transposed else (rows, columns)
     stride = stride if format.quantized else columns
-    problem = Problem(format, *sizes, stride, rows * stride, *[dtype] * 3, transposed, vectors)
+    problem = Problem(
+        format, *sizes, stride, rows * stride, dtype, dtype, dtype, transposed, vectors
+    )
     scales = "uint8" if format.exponent_scales else "float16"
     quantized = dataclasses.replace(problem, group_size=span, scale_dtype=scales)
     return quantized if format.quantized else problem
@@ -96,7 +98,8 @@ def _model_errors(format: str, device: Cpu | Gpu) -> Errors:
     for shape, vectors, transposed in itertools.product(MODEL_SHAPES, MODEL_VECTORS, (False, True)):
         if transposed and (FORMATS[format].quantized or vectors > 1):
             continue
-        problem = _problem(format, vectors, *shape[:: -1 if transposed else 1], transposed)
+        rows, columns = shape[::-1] if transposed else shape
+        problem = _problem(format, vectors, rows, columns, transposed)
         best = _ours(problem, device)[0]
         if (key := (small := shrunk(problem, best.launch.tile), str(best))) not in seen:
             seen.add(key)

@@ -86,8 +86,8 @@ class SparseCase:
         outputs, inputs = (columns, rows) if self.transposed else (rows, columns)
         terms = wide(a.data) * (wide(x).conj() if self.transposed else wide(x))[..., inputs]
         exact, sizes = np.zeros(x.shape, terms.dtype), np.zeros(x.shape)
-        np.add.at(exact, (..., outputs), terms)
-        np.add.at(sizes, (..., outputs), abs(terms))
+        np.add.at(exact.T, outputs, terms.T)
+        np.add.at(sizes.T, outputs, abs(terms).T)
         counts = np.bincount(outputs, minlength=size) + 4
         return error_share(np.asarray(result), exact, counts * jnp.finfo(x.dtype).eps * sizes)
 

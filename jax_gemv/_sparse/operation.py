@@ -80,7 +80,7 @@ class Sparse(Composite):
         if (
             self.is_compressed
         ):  # Its own product goes only one way, and on a CPU trusts the indices.
-            pairs = BCSR((values, *indices), **options).to_bcoo().indices
+            pairs = BCSR((values, indices[0], indices[1]), **options).to_bcoo().indices
         # JAX multiplies padding by 0, which lets NaN through.
         inputs, length = pairs[:, 1 - self.transposed], x.shape[-1]
         values = jnp.where((inputs >= -length) & (inputs < length), values.astype(x.dtype), 0)
@@ -166,7 +166,8 @@ def jax_product(a: Any, x: jax.Array, transposed: bool) -> jax.Array:
     from jax.experimental.sparse import bcoo_dot_general
 
     numbers = ((0 if transposed else 1,), (x.ndim - 1,)), ((), ())
-    return jnp.moveaxis(bcoo_dot_general(a, x, dimension_numbers=numbers), 0, -1)
+    out: Any = bcoo_dot_general(a, x, dimension_numbers=numbers)
+    return jnp.moveaxis(out, 0, -1)
 
 
 def multiply(op: Sparse, values: Any, x: jax.Array, indices: Sequence[Any], dtype: Any) -> Any:

@@ -121,7 +121,7 @@ def _table(name: str, values: tuple[int, ...], unit: float = 1, subscaled: int =
 
 
 def _floats(name: str, values: tuple[float, ...]) -> Format:
-    table = tuple(np.float32(values).tolist())  # type: ignore[arg-type]
+    table = tuple(float(np.float32(value)) for value in values)
     return Format(name, PACKINGS["floats4"], (0, 15), table=table)
 
 

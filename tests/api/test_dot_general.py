@@ -98,10 +98,11 @@ def test_a_matmul_is_untouched():
     assert str(ours) == str(plain)
 
 
-def test_no_precision_allows_what_xla_allows():
+@pytest.mark.parametrize(("device", "default"), [("cpu", "float32"), ("h100", "one_pass")])
+def test_no_precision_allows_what_xla_allows(device, default):
     a, x = jax.ShapeDtypeStruct((512, 512), f32), jax.ShapeDtypeStruct((512, 32), f32)
-    for precision, accuracy in [(None, "one_pass"), ("highest", "highest")]:
-        (plan,) = jax_gemv.explain(dot_general, a, x, MATMUL, precision)
+    for precision, accuracy in [(None, default), ("highest", "highest")]:
+        (plan,) = jax_gemv.explain(dot_general, a, x, MATMUL, precision, device=device)
         assert plan._decision.problem.accuracy == accuracy
 
 

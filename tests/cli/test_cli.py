@@ -22,7 +22,7 @@ def test_info_names_versions_devices_and_modules():
 
 
 def test_check_runs_every_kernel_of_the_device(platform, capsys):
-    with platform.runs(*native.load(platform.module).kernels()):
+    with platform.runs(*native.load(platform.module).handlers()):
         assert main(["check", "--format", "float32", "uint4"]) == 0
     assert " ok, 0 mismatched" in capsys.readouterr().out
 
@@ -118,7 +118,7 @@ def test_bench_times_the_solvers_products(cpu, monkeypatch, capsys, options, row
         (["bench", "--shape", "8", "9", "--structure", "hermitian"], "is square, not 8 by 9"),
         (["bench", "--formats", "int8", "--rows", "3"], "dense matrices, not int8"),
         (["tune", "8x64", "--format", "int4", "--x-dtype", "float64"], "nothing to tune"),
-        (["check", "--format", "nf4"], "invalid choice: 'nf4'"),
+        (["check", "--format", "af4"], "invalid choice: 'af4'"),
         (["tune", "8x8", "-o", "absent/tuning.json"], "its folder doesn't exist"),
     ],
 )

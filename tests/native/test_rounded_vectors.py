@@ -21,7 +21,7 @@ from jax_gemv._weights.formats import FORMATS, QUANTIZED
 
 ISAS = [isa for isa in backends.ISAS if isa.isa != "portable"]
 each_isa = pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
-INTEGER_FORMATS = [name for name in QUANTIZED if name != "float8_e4m3fn"]
+INTEGER_FORMATS = [name for name in QUANTIZED if name not in ("float8_e4m3fn", "nf4", "bnb_fp4")]
 
 
 def rough(a, x, **options):

@@ -10,6 +10,9 @@ SIGNATURES = {
     "matvec": f"(a, x, *, index=None, {PARTS}, {OPTIONS})",
     "vecmat": f"(x, a, *, index=None, {PARTS}, {OPTIONS})",
     "gram_matvec": f"(a, x, *, weights=None, {OPTIONS})",
+    "dot_product_attention": "(query, key, value, bias=None, mask=None, *, scale=None, "
+    "is_causal=False, query_seq_lengths=None, key_value_seq_lengths=None, local_window_size=None, "
+    "index=None, precision=None)",
     "gemv": f"(alpha, a, x, beta=0, y=None, *, trans='N', m=None, n=None, "
     f"incx=1, incy=1, {OPTIONS})",
     "dot_general": "(lhs, rhs, dimension_numbers, precision=None, preferred_element_type=None, *, "

@@ -145,7 +145,9 @@ def kernels_beside_ours(fn, sharding):
 
 INDICES = {
     "a constant": lambda a, x, i: jax_gemv.matvec(a, x, index=2),
-    "constants": lambda a, x, i: jax_gemv.matvec(a, x, index=np.array([2, 0])),
+    "constants": lambda a, x, i: jax_gemv.matvec(
+        a.reshape(6, SIZE, SIZE), x, index=np.array([5, 0])
+    ),
     "a tuple of constants": lambda a, x, i: jax_gemv.matvec(a, x, index=(1, np.array([1, 0]))),
     "a traced one beside a batch": lambda a, x, i: jax_gemv.matvec(a, x, index=i, rows=i),
 }

@@ -92,7 +92,7 @@ def test_the_partitioner_asks_for_one_devices_program():
 
 def test_an_argument_and_other_steps_have_no_producer():
     assert producer(lambda a: a) is producer(jnp.sin) is None
-    assert producer(lambda a: a.astype(np.float32), A.astype(np.int8)) is None
+    assert producer(lambda a: a.astype(np.float32), A.astype(np.int32)) is None
 
 
 def test_a_transpose_is_seen_through_its_restated_explicit_sharding():

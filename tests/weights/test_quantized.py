@@ -248,7 +248,7 @@ CODES, SCALES = np.zeros((2, 64), int), np.ones((2, 2), f32)
         ((CODES, SCALES), "uint4", ValueError, "Pass offsets"),
         ((CODES, SCALES, SCALES), "int4", ValueError, "has no offsets"),
         ((CODES, SCALES, SCALES[:1]), "uint4", ValueError, "offsets have shape (1, 2)"),
-        ((CODES, SCALES), "nf4", ValueError, "'nf4' is unknown. The formats are: int8"),
+        ((CODES, SCALES), "af4", ValueError, "'af4' is unknown. The formats are: int8"),
         ((CODES[0], SCALES[0]), "int8", ValueError, "codes must be a matrix"),
     ],
 )

@@ -52,7 +52,7 @@ def find(eqn: JaxprEqn) -> list[Cache]:
     results = [id(atom) for atom in body.outvars]
     found = []
     for operand in range(len(eqn.invars) - len(stacks), len(eqn.invars)):
-        var, updates = body.invars[operand], []
+        var, updates = body.invars[operand], list[JaxprEqn]()
         while id(var) not in results and len(own := users[id(var)]) == 1:
             if not _overwrites(own[0]) or own[0].invars[0] is not var:
                 break

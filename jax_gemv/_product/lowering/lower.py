@@ -177,7 +177,7 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, form: Form) -> Any:
         a, aval, form = fold(values[0], avals[0], form.axes.fill(avals).x.dtype, form)
         values, avals = (a, *values[1:]), (aval, *avals[1:])
     shape = avals[0].shape
-    if form.format is None and _has_one_device(ctx):
+    if form.format is None and 0 not in shape and _has_one_device(ctx):
         source, shape, form = unreshaped(values[0], avals[0], form.axes.fill(avals).x.dtype, form)
         values, avals = (source.value, *values[1:]), (source.aval, *avals[1:])
     lowering = _lower_once if settings.explanation.value is None else _lower_folded

@@ -72,15 +72,26 @@ struct Plane<0> {
   __device__ static uint32_t ReadOctet(const char* /*address*/, int /*octet*/) { return 0; }
 };
 
-// The entries of a table of 16 bytes for elements i, i + 1, i + 4 and i + 5 of an octet.
-__device__ inline uint32_t LookUp(const uint32_t (&table)[4], uint32_t octet, int i) {
+// Looks up an octet's codes in tables of 16 bytes.
+class LookUp {
+ public:
   // `Permute` looks up four codes in half of the table, and their top bits choose the half.
-  const uint32_t codes = Permute(octet, 0, 0x3120);
-  const uint32_t entries = codes & 0x77777777;
-  const uint32_t halves = MaskAndSet(codes >> 1, 0x44444444, 0x32103210);
-  return Permute(Permute(table[0], table[1], entries >> 8 * i),
-                 Permute(table[2], table[3], entries >> 8 * i), halves >> 8 * i);
-}
+  __device__ explicit LookUp(uint32_t octet) {
+    const uint32_t codes = Permute(octet, 0, 0x3120);
+    entries_ = codes & 0x77777777;
+    halves_ = MaskAndSet(codes >> 1, 0x44444444, 0x32103210);
+  }
+
+  // The entries for elements i, i + 1, i + 4 and i + 5.
+  __device__ uint32_t operator()(const uint32_t (&table)[4], int i) const {
+    return Permute(Permute(table[0], table[1], entries_ >> 8 * i),
+                   Permute(table[2], table[3], entries_ >> 8 * i), halves_ >> 8 * i);
+  }
+
+ private:
+  uint32_t entries_;
+  uint32_t halves_;
+};
 
 // One of the `ValueTerms` of an octet's codes as bf16, too small by `kCodeScale`, plus `addend`.
 // Pair i is elements i and i + 4.
@@ -89,17 +100,19 @@ __device__ void DecodeOctet(const Layers& layers, uint32_t low, uint32_t high, u
                             int term, uint32_t (&pairs)[4]) {
   constexpr uint32_t kHighMask = (1 << HighBits(kPacking)) - 1;
   if constexpr (TraitsOf(kPacking).value == Value::kFromFloats) {
+    const LookUp look_up(low);
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      const uint32_t low_bytes = LookUp(layers.terms[term][0], low, i);
-      const uint32_t high_bytes = LookUp(layers.terms[term][1], low, i);
+      const uint32_t low_bytes = look_up(layers.terms[term][0], i);
+      const uint32_t high_bytes = look_up(layers.terms[term][1], i);
       pairs[i] = Permute(low_bytes, high_bytes, 0x6240);
       pairs[i + 1] = Permute(low_bytes, high_bytes, 0x7351);
     }
   } else if constexpr (TraitsOf(kPacking).value == Value::kFromTable) {
+    const LookUp look_up(low);
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      const uint32_t bytes = LookUp(layers.table, low, i);
+      const uint32_t bytes = look_up(layers.table, i);
       pairs[i] = Unsigned<kPacking>(BytePair(bytes, 0), 0, addend);
       pairs[i + 1] = Unsigned<kPacking>(BytePair(bytes, 1), 0, addend);
     }

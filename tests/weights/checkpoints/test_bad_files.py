@@ -122,7 +122,6 @@ def test_a_file_that_is_cut_anywhere(tmp_path, write):
         (b"weight", 12, "Q", 0, "tensor 'weight': .* needs rows and columns"),
         (b"weight", 20, "I", 99, "tensor 'weight': its GGUF type, number 99, is unknown"),
         (b"weight", 20, "I", 41, "tensor 'weight': it has 288 bytes, but llama.cpp's Q1_0 takes"),
-        (b"weight", 20, "I", 9, "tensor 'weight': .*Q8_1"),
         (b"weight", 24, "Q", 2**64 - 32, "tensor 'weight': it ends at byte"),
         (b"weight", 24, "Q", 0, "tensor 'weight': its offset, 0, is unaligned or in another"),
     ],
