@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,12 +29,17 @@ class _Plans(Tabular, tuple[Plan, ...]):
 
     def _table(self) -> tuple[Sequence[str], Rows]:
         counts = collections.Counter(
-            (plan._product, plan.kernel, _copy(plan), os.path.basename(plan.source), plan.reason)
+            (plan._product, plan.kernel, _copy(plan), _place(plan.source), plan.reason)
             for plan in self
             if plan._weights
         )
         header = "product", "count", "kernel", "copied", "source", "reason"
         return header, [(row[0], str(count), *row[1:]) for row, count in counts.items()]
+
+
+def _place(source: str) -> str:
+    """A notebook's cell is a file whose name is a number."""
+    return re.sub(r"^\d+\.py:", "a cell, line ", os.path.basename(source))
 
 
 def _copy(plan: Plan) -> str:
