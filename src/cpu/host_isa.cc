@@ -4,6 +4,9 @@
 #include "processor.h"
 
 int main(int argc, char** argv) {
-  while (argc > 1 && !jax_gemv::cpu::CanRun(argv[argc - 1])) --argc;
-  std::fputs(argv[argc - 1], stdout);
+  const char* best = "portable";
+  for (int i = 1; i < argc; ++i) {
+    if (jax_gemv::cpu::CanRun(argv[i])) best = argv[i];
+  }
+  std::fputs(best, stdout);
 }

@@ -68,13 +68,14 @@ struct Board {
   std::atomic<Clock::time_point> last_end{};
 };
 
-constinit Board board;
+constinit Board board;  // NOLINT(bugprone-throwing-static-initialization): it is constant.
 
 void Help();
 
 // Each woken helper wakes two more, so that the caller doesn't wait for them all in turn.
 void WakeSome(Job& job) {
-  for (int i = 0; i < 2 && job.to_wake.load(memory_order_relaxed) > 0 && job.to_wake-- > 0; ++i) {
+  for (int i = 0; i < 2 && job.to_wake.load(memory_order_relaxed) > 0; ++i) {
+    if (job.to_wake-- <= 0) return;
     ++board.helpers;
     job.pool.schedule(Help);
   }

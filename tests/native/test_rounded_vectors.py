@@ -1,5 +1,7 @@
 """Where `precision` allows it, the CPU's integer methods keep 16 bits of x, and only there."""
 
+import dataclasses
+
 import backends
 import jax
 import jax.numpy as jnp
@@ -50,6 +52,20 @@ def test_every_format_rounds_x_and_keeps_the_bound(isa, rng, format, vectors):
             with isa.runs(kernel):
                 assert_rounded(got := np.asarray(rough(matrix.q, x, kernel=kernel)), matrix, x)
             assert np.abs(got - exact).mean() > 10 * fine, "the 16-bit method didn't run"
+
+
+@each_isa
+@pytest.mark.parametrize("format", ["int4", "int8", "q4_k", "q6_k"])
+def test_a_row_of_more_blocks_than_the_workspace_has_scales_for(isa, rng, format):
+    matrix, x = oracle.Quantized(rng, (5, 60 * 1024), format, 32), normal(rng, 60 * 1024)
+    with isa.active():
+        (found,) = decisions(rough, matrix.q, x)
+        launch = found.candidate.launch
+        whole_rows = dataclasses.replace(launch, params=launch.params | {"depth": len(x)})
+        choice = dataclasses.replace(found.candidate, launch=whole_rows)
+        with pinned(found.device, {found.problem: choice}), isa.runs("cpu_dot"):
+            got = np.asarray(rough(matrix.q, x))
+    assert_rounded(got, matrix, x)
 
 
 @each_isa

@@ -26,9 +26,11 @@ class Segment {
   static constexpr int64_t kPanelsPerNote = 8;
 
  public:
+  // The workspace has room for so much of x, and for the scales of `kBlocks`.
   static int64_t MaxColumns(int64_t vectors) {
-    return Workspace::kVectorBytes / int64_t{sizeof(Step)} / RoundUp(vectors, kVectors) *
-           Method::kStep;
+    const int64_t steps =
+        Workspace::kVectorBytes / int64_t{sizeof(Step)} / RoundUp(vectors, kVectors);
+    return std::min(steps * Method::kStep, Workspace::kBlocks * kBlock);
   }
 
   [[gnu::noinline]] static void AddToSums(const Problem& p, const Box& box, Range columns,
