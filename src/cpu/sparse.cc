@@ -155,7 +155,8 @@ class Product {
   [[noreturn]] void RefuseRows() const {
     int64_t row = 0;
     if (RowStart(0) == 0) {
-      while (++row < s_.rows() && RowStart(row) >= RowStart(row - 1)) continue;
+      row = 1;
+      while (row < s_.rows() && RowStart(row) >= RowStart(row - 1)) ++row;
     }
     Refuse("a BCSR matrix's indptr must start at 0 and never decrease, but indptr[", row, "] is ",
            RowStart(row), ". Build the matrix with BCSR.from_scipy_sparse or BCSR.from_bcoo");

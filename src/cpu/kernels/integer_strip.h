@@ -126,7 +126,7 @@ void DecodeOctets(const Words* low, const Words* high, int64_t terms, const Form
     const Format format = given;
     for (int64_t block = 0; block < CeilDiv(terms, kBlock); ++block) {
       JAX_GEMV_UNROLL
-      for (int run = 0; run < 4 / kOctets; ++run) {
+      for (int64_t run = 0; run < 4 / kOctets; ++run) {
         const Words upper = HighBits(F) == 0 ? Words{} : high[(2 * block + run) * HighBits(F) / 2];
         const Codes codes(low + block * LowBits(F) + run * kOctets * LowBits(F) / 4, upper,
                           run == 1, format);
