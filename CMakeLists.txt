@@ -5,10 +5,12 @@ set(JAX_GEMV_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO for
 option(JAX_GEMV_CPU "Build the CPU module; only work on one other module turns it off" ON)
 option(JAX_GEMV_EMULATOR "Build the module that runs the CUDA source on the host" OFF)
 option(JAX_GEMV_WERROR "Treat compiler warnings as errors" OFF)
+# CMake's own LINUX stays set when Linux compiles for another system.
+string(COMPARE EQUAL "${CMAKE_SYSTEM_NAME}" Linux for_linux)
 if(JAX_GEMV_CUDA STREQUAL "AUTO")
-  set(JAX_GEMV_CUDA ${LINUX})
+  set(JAX_GEMV_CUDA ${for_linux})
 endif()
-if((JAX_GEMV_CUDA OR JAX_GEMV_EMULATOR) AND NOT LINUX)
+if((JAX_GEMV_CUDA OR JAX_GEMV_EMULATOR) AND NOT for_linux)
   message(FATAL_ERROR "The CUDA module and its emulator need Linux. "
                       "Turn JAX_GEMV_CUDA and JAX_GEMV_EMULATOR off.")
 endif()

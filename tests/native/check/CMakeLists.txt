@@ -11,6 +11,10 @@ add_library(jax_gemv_options INTERFACE)
 target_include_directories(jax_gemv_options INTERFACE ../../../src)
 target_compile_options(jax_gemv_options INTERFACE -Wall -Wextra -Werror)
 add_subdirectory(../../../src/cpu cpu)
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize")  # Its inlined loops would take minutes to instrument.
+  set_source_files_properties(../../../src/cpu/sparse.cc TARGET_DIRECTORY jax_gemv_cpu
+                              PROPERTIES COMPILE_OPTIONS -O0)
+endif()
 
 add_executable(check main.cc)
 target_link_libraries(check PRIVATE jax_gemv_cpu Threads::Threads)
