@@ -7,6 +7,5 @@ set(CMAKE_CXX_COMPILER ${Python_EXECUTABLE} -m ziglang c++ -target aarch64-macos
 set(CMAKE_CXX_ARCHIVE_CREATE "${Python_EXECUTABLE} -m ziglang ar qcs <TARGET> <OBJECTS>")
 set(CMAKE_CXX_ARCHIVE_FINISH "")
 set(CMAKE_INSTALL_NAME_TOOL true)
-# Zig's linker makes no bundles, and reads no list of the symbols that Python will provide.
-set(CMAKE_CXX_CREATE_SHARED_MODULE
-    "<CMAKE_CXX_COMPILER> -shared -undefined dynamic_lookup -o <TARGET> <OBJECTS> <LINK_LIBRARIES>")
+# This runs after CMake has set its own rules for macOS.
+set(CMAKE_PROJECT_jax_gemv_INCLUDE ${CMAKE_CURRENT_LIST_DIR}/ZigLinker.cmake)
