@@ -6,12 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_gemv._api import arguments
-from jax_gemv._api.arguments import Options, compiled_when_eager, shape_of
+from jax_gemv._api.arguments import Options, compiled_when_eager
 from jax_gemv._planning.selection import refused
-from jax_gemv._product.explaining.plan import Plan
-from jax_gemv._product.explaining.untaken import listed
-from jax_gemv._product.form import sum_dtype
-from jax_gemv._sparse.operation import KERNEL, OTHER_LAYOUT, Sparse, jax_product, multiply
+from jax_gemv._sparse.operation import KERNEL, Sparse, as_signed, multiply
 
 
 def options(precision: Any, out_dtype: Any, out_sharding: Any, kernel: str | None) -> Options:
@@ -30,37 +27,28 @@ def product(static: tuple[bool, str, Options], a: Any, x: Any) -> jax.Array:
     dtype = arguments.result_dtype(promoted, options.out_dtype)
     x = jnp.asarray(x).astype(promoted)
     x = x.conj() if transposed else x
-    if a.ndim == 2 and not a.n_batch and not a.n_dense:
-        values, *indices = jax.tree.leaves(a)
-        traits = len(indices) == 2, transposed, a.indices_sorted, structure == "symmetric"
-        op = Sparse(None, options.kernel, a.shape, *traits)
-        out = multiply(op, jnp.asarray(values), x, indices, dtype)
-    elif options.kernel == KERNEL:
-        raise refused(KERNEL, f"can't run here: {OTHER_LAYOUT}", ["xla"])
-    else:
-        reason = f"JAX's own product: {OTHER_LAYOUT}"
-        plan = Plan("xla", reason, f"{a} @ {x.dtype}{list(shape_of(x))}", _weights=a.data.size)
-        out = listed(_in_any_layout(a, x, transposed).astype(dtype), plan)
+    is_plain = a.ndim == 2 and not a.n_batch and not a.n_dense
+    a, x = (a, x) if is_plain else _as_stack(a, x)
+    values, *indices = jax.tree.leaves(a)
+    traits = len(indices) == 2, transposed, a.indices_sorted, structure == "symmetric"
+    op = Sparse(None, options.kernel, a.shape[-2:], *traits)
+    out = multiply(op, jnp.asarray(values), x, indices, dtype)
+    out = out if is_plain else out[0]
     return out if options.out_sharding is None else jax.sharding.reshard(out, options.out_sharding)
 
 
-def _in_any_layout(a: Any, x: jax.Array, transposed: bool) -> jax.Array:
-    """JAX contracts no dense dimension, and batches over no sparse one."""
-    from jax.experimental import sparse
+def _as_stack(a: Any, x: jax.Array) -> tuple[Any, jax.Array]:
+    """A `BCOO` that is sparse in its last two dimensions alone. Both get a new one in front."""
+    from jax.experimental.sparse import BCOO, BCSR
 
-    a = a.to_bcoo() if isinstance(a, sparse.BCSR) else a
-    if a.n_dense or a.n_batch < a.ndim - 2:
-        a = a.update_layout(n_batch=max(a.n_batch, a.ndim - 2), n_dense=0, on_inefficient=None)
-    a = a.astype(sum_dtype(x.dtype))
-
-    def one(a: Any, x: jax.Array) -> jax.Array:
-        """Maps over the batch dimensions that both have."""
-        if a.ndim == 2:
-            return jax_product(a, x, transposed)
-        axis = x.ndim - a.ndim + 1
-        if a.shape[0] == 1:
-            return one(sparse.bcoo_squeeze(a, dimensions=(0,)), x)
-        return jax.vmap(one, (0, axis), axis)(a, x)
-
+    # JAX's conversions overflow narrow indices, and drop a batch dimension that is broadcast.
+    n = a.n_batch
+    whole = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, a.shape[:n] + leaf.shape[n:]), a)
+    values, *indices = jax.tree.leaves(whole)
+    indices = [as_signed(each, (*a.shape, a.nse)) for each in indices]
+    a = jax.tree.unflatten(jax.tree.structure(a), [values, *indices])
+    a = a.to_bcoo() if isinstance(a, BCSR) else a
+    a = a.update_layout(n_batch=a.ndim - 2, n_dense=0, on_inefficient=None)
     batch = jnp.broadcast_shapes(a.shape[:-2], x.shape[:-1])
-    return one(a, jnp.broadcast_to(x, (*batch, x.shape[-1])).astype(a.dtype))
+    stack = BCOO((a.data[None], a.indices[None]), shape=(1, *a.shape))
+    return stack, jnp.broadcast_to(x, (1, *batch, x.shape[-1]))

@@ -41,6 +41,8 @@ class Composite(abc.ABC):
     """None, the fused kernel, or "xla"."""
     PARTS: ClassVar[str]
     """What `explain` calls the expansion's products."""
+    IS_DENSE: ClassVar[bool] = True
+    """Whether its first operand is the matrix as an array, which `accelerate` may read in place."""
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
         return composite_p.bind(*varying_alike(list(arrays)), op=self)

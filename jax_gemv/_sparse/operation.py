@@ -44,6 +44,7 @@ class Sparse(Composite):
     """Only JAX's own product has a use for this."""
     is_symmetric: bool = False
     PARTS = "JAX's own sparse products"
+    IS_DENSE = False
 
     def rank(self, position: int) -> int:
         return 2 if position == 2 and not self.is_compressed else 1
@@ -73,18 +74,23 @@ class Sparse(Composite):
         return varying_alike([out, x])[0]  # JAX's sparse products forget that they vary.
 
     def _in_jax(self, values: jax.Array, x: jax.Array, *indices: jax.Array) -> jax.Array:
-        from jax.experimental.sparse import BCOO, BCSR
+        from jax.experimental.sparse import BCOO, BCSR, bcoo_dot_general
 
         options: Any = {"shape": self.shape, "indices_sorted": self.is_sorted}
         pairs = indices[0]
-        if (
-            self.is_compressed
-        ):  # Its own product goes only one way, and on a CPU trusts the indices.
+        # A BCSR's own product goes only one way, and on a CPU trusts the indices.
+        if self.is_compressed:
             pairs = BCSR((values, indices[0], indices[1]), **options).to_bcoo().indices
         # JAX multiplies padding by 0, which lets NaN through.
-        inputs, length = pairs[:, 1 - self.transposed], x.shape[-1]
-        values = jnp.where((inputs >= -length) & (inputs < length), values.astype(x.dtype), 0)
-        return jax_product(BCOO((values, pairs), **options), x, self.transposed)
+        values = jnp.where(self._is_inside(*pairs.T), values.astype(x.dtype), 0)
+        numbers = ((0 if self.transposed else 1,), (x.ndim - 1,)), ((), ())
+        out: Any = bcoo_dot_general(BCOO((values, pairs), **options), x, dimension_numbers=numbers)
+        return jnp.moveaxis(out, 0, -1)
+
+    def _is_inside(self, rows: jax.Array, columns: jax.Array) -> jax.Array:
+        """Whether each entry isn't padding."""
+        height, width = self.shape
+        return (rows >= -height) & (rows < height) & (columns >= -width) & (columns < width)
 
     def tangent(self, arrays: Sequence[Any], position: int, change: jax.Array) -> jax.Array:
         op = self if position == 1 else replace(self, is_symmetric=False)
@@ -115,7 +121,8 @@ class Sparse(Composite):
         else:
             places = indices[0][:, 0], indices[0][:, 1]
         outputs, inputs = places[::-1] if self.transposed else places
-        terms = values.astype(x.dtype) * x.at[..., inputs].get(mode="fill", fill_value=0)
+        terms = jnp.where(self._is_inside(*places), values.astype(x.dtype), 0)
+        terms *= x.at[..., inputs].get(mode="fill", fill_value=0)
         return out.at[..., outputs].add(terms, mode="drop")
 
     def _plan(self, kernel: str, reason: str, arrays: Sequence[Any]) -> Plan:
@@ -132,7 +139,7 @@ class Sparse(Composite):
         if not isinstance(device, Cpu):
             raise NoKernel(f"no kernel for {device.name} takes a sparse matrix")
         if self._is_stack(avals):
-            raise NoKernel("the matrix is batched")
+            raise NoKernel(OTHER_LAYOUT)
         if 0 in self.shape:
             raise NoKernel("the product is empty")
         if types[0] not in _VALUE_TYPES or types[1] not in _SUM_TYPES:
@@ -161,18 +168,18 @@ class Sparse(Composite):
         return mlir.lower_fun(call, multiple_results=False)(ctx, *operands)
 
 
-def jax_product(a: Any, x: jax.Array, transposed: bool) -> jax.Array:
-    """JAX's own, of a `BCOO` matrix and any batch of vectors."""
-    from jax.experimental.sparse import bcoo_dot_general
-
-    numbers = ((0 if transposed else 1,), (x.ndim - 1,)), ((), ())
-    out: Any = bcoo_dot_general(a, x, dimension_numbers=numbers)
-    return jnp.moveaxis(out, 0, -1)
+def as_signed(indices: jax.Array, sizes: Sequence[int]) -> jax.Array:
+    """As int32 or int64. An unsigned index that is too large for that stays padding."""
+    is_unsigned = jnp.issubdtype(indices.dtype, np.unsignedinteger)
+    is_wide = indices.dtype.itemsize == 8 or (is_unsigned and max(sizes) >= 2**31)
+    dtype = np.int64 if is_wide else np.int32
+    signed = indices.astype(dtype)
+    return jnp.where(signed < 0, np.iinfo(dtype).max, signed) if is_unsigned else signed
 
 
 def multiply(op: Sparse, values: Any, x: jax.Array, indices: Sequence[Any], dtype: Any) -> Any:
     """The sums are rounded once, to `dtype`."""
     sums = sum_dtype(dtype, values.dtype, x.dtype)
-    indices = [each if each.dtype.itemsize >= 4 else each.astype(np.int32) for each in indices]
+    indices = [as_signed(each, (*op.shape, values.shape[-1])) for each in indices]
     values = values if values.dtype.name in _VALUE_TYPES else values.astype(sums)
     return op(values, x.astype(sums), *indices).astype(dtype)

@@ -154,9 +154,7 @@ def test_vmap_over_vectors_is_one_pass_and_over_values_is_jaxs(cpu, rng, kind, t
 
     values = np.stack([matrix.a.data, 2 * matrix.a.data])
     (plan,) = explain(over_both, values, x)
-    assert (
-        plan.kernel == "xla" and "JAX's own sparse products: the matrix is batched" in plan.reason
-    )
+    assert plan.kernel == "xla" and "batch or dense dimensions" in plan.reason
     assert_product(over_both(values, x)[1] / 2, matrix, x.T, transposed)
     gradient = jax.grad(lambda values: over_both(values, x)[1].sum())(values)
     alone = jax.grad(lambda values: over_x(matrix.with_values(values), x).sum())(values[1])
@@ -285,3 +283,60 @@ def test_narrow_indices_and_nan_in_the_padding(cpu, kernel):
     indptr = np.uint8([0] * 300 + [1])
     a = BCSR((np.float32([2, np.nan]), np.uint8([0, 0]), indptr), shape=(300, 1))
     assert vecmat(np.arange(300, dtype=f32), a, kernel=kernel).tolist() == [598]
+
+
+@WAYS
+@pytest.mark.parametrize("kernel", ["cpu_sparse", "xla"])
+@pytest.mark.parametrize("index", [np.int16, np.uint16, np.uint32, np.uint64])
+def test_indices_of_any_type(cpu, rng, kind, transposed, kernel, index):
+    with jax.enable_x64(index is np.uint64), cpu.runs(kernel):
+        matrix, x = Random(rng, kind, (30, 30), 200, index=index), normal(rng, 30)
+        got = np.asarray(product(transposed)(matrix.a, x, kernel=kernel))
+    assert_product(got, matrix, x, transposed)
+
+
+@pytest.mark.parametrize("kernel", ["cpu_sparse", "xla"])
+def test_the_largest_unsigned_index_is_padding_and_not_the_last(cpu, kernel):
+    a = BCOO((np.float32([1, 2]), np.uint32([[0, 0], [1, 2**32 - 1]])), shape=(2, 2))
+    assert matvec(a, np.float32([3, 5]), kernel=kernel).tolist() == [3, 0]
+    assert jax_gemv.accelerate(lambda a, x: a @ x)(a, np.float32([3, 5])).tolist() == [3, 0]
+
+
+def test_a_batched_matrix_sums_in_the_preferred_type(cpu):
+    a, x = BCOO.fromdense(np.int8([[[100, 100]]]), n_batch=1), np.int8([100, 100])
+    for dtype in (np.int32, f32):
+        assert matvec(a, x, preferred_element_type=dtype).tolist() == [[20000]]
+
+
+@pytest.mark.parametrize(
+    ("values", "indices", "shape", "expected"),
+    [
+        ([[1, np.nan]], [[[0, -1], [0, 2]]], (1, 2, 2), [[5, 0]]),
+        ([1, np.nan, np.nan], [[-1, 0, -1], [0, 0, 2], [1, 0, 0]], (1, 2, 2), [[5, 0]]),
+        ([[1, np.nan], [2, np.nan]], [[[-1], [2]], [[0], [-3]]], (2, 2), [5, 6]),
+        ([[0, 1], [np.nan, np.nan]], [[-2], [2]], (2, 2), [5, 0]),
+    ],
+)
+def test_padding_and_negative_indices_in_other_layouts(cpu, values, indices, shape, expected):
+    a, x = BCOO((np.float32(values), np.int32(indices)), shape=shape), np.float32([3, 5])
+    assert matvec(a, x).tolist() == (np.asarray(a.todense()) @ x).tolist() == expected
+
+
+def test_paddings_gradient_is_zero_beside_infinity(cpu):
+    def total(values):
+        a = BCOO((values, np.int32([[0, 0], [2, 1]])), shape=(2, 2))
+        return matvec(a, np.float32([1, np.inf])).sum()
+
+    assert jax.grad(total)(np.float32([1, 1])).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("values", "indices", "shape"),
+    [
+        (np.ones((1, 2)), [[[0], [2]]], (300, 3)),  # Its rows share their entries.
+        (np.arange(300)[None], [[1]], (2, 300)),  # Its rows are dense.
+    ],
+)
+def test_narrow_indices_beside_a_long_batch_or_dense_dimension(cpu, values, indices, shape):
+    a, x = BCOO((np.float32(values), np.int8(indices)), shape=shape), np.arange(shape[1], dtype=f32)
+    assert matvec(a, x).tolist() == (wide(a.todense()) @ x).tolist()

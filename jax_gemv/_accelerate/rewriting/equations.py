@@ -31,7 +31,6 @@ from jax_gemv._product.sharding.explicit import explicit_axes
 from jax_gemv._product.xla.fallback import NoKernel
 from jax_gemv._product.xla.safe_dot import needs_care, safe_dot
 from jax_gemv._runtime import settings
-from jax_gemv._sparse.operation import Sparse
 from jax_gemv._util.jax_internals import aval_of, in_name_scope, opened, with_body
 from jax_gemv._weights.dequantization import dequantized_structure
 
@@ -73,6 +72,7 @@ def _follow(eqn: JaxprEqn, scope: Scope) -> None:
     view = steps.follow(eqn, scope.view_of) or experts.follow(eqn, scope)
     if view is not None and not (view.picks and id(view.source) in scope.updated):
         scope.views[eqn.outvars[0]] = view
+    scope.makers |= {id(var): eqn for var in eqn.outvars}
     _add(eqn, scope)
 
 
@@ -166,7 +166,7 @@ def _product(eqn: JaxprEqn, scope: Scope) -> None:
 def _composite(eqn: JaxprEqn, scope: Scope) -> None:
     """On a view it is taken apart, and `gram_pairs` joins its products again where it can."""
     op, view = eqn.params["op"], scope.view_of(eqn.invars[0])
-    is_left = isinstance(op, Sparse) or op.kernel
+    is_left = op.kernel or not op.IS_DENSE
     if view is None or is_left or (view.source is eqn.invars[0] and view.label is None):
         scope.eqns.append(eqn)
         return

@@ -28,6 +28,8 @@ class Scope:
         self.rewriter = rewriter
         self.views = views
         self.eqns: list[JaxprEqn] = []
+        self.makers: dict[int, JaxprEqn] = {}
+        """By a variable's `id`, the equation that made it, as that was written."""
         self.updated: set[int] = set()
         """The `id`s of the variables that the jaxpr updates in place."""
 

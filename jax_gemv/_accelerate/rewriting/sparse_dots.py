@@ -1,6 +1,5 @@
 """Takes the products of JAX's `BCOO` and `BCSR` matrices."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,25 +43,21 @@ def take(eqn: JaxprEqn, scope: Scope) -> None:
         None, None, info.shape[count:], is_compressed, summed[0] == count, info.indices_sorted
     )
     if not is_compressed and not count:
-        op, leaves = _as_stored(op, leaves, scope.eqns)
+        op, leaves = _as_stored(op, leaves, scope)
     static = op, tuple(x_batch), x_summed[0], dtype
     scope.emit(eqn, _product, static, x, *leaves)
 
 
-def _as_stored(op: Sparse, leaves: list[Any], eqns: Sequence[JaxprEqn]) -> tuple[Sparse, list[Any]]:
+def _as_stored(op: Sparse, leaves: list[Any], scope: Scope) -> tuple[Sparse, list[Any]]:
     """The matrix from which JAX made these coordinates, so that they needn't be written out."""
-
-    def maker(atom: Any) -> JaxprEqn | None:
-        return next((e for e in reversed(eqns) if any(var is atom for var in e.outvars)), None)
-
-    if (step := maker(leaves[1])) is None:
+    if (step := scope.makers.get(id(leaves[1]))) is None:
         return op, leaves
     if step.primitive.name == "bcoo_transpose" and step.params["permutation"] == (1, 0):
         op = replace(op, shape=op.shape[::-1], transposed=not op.transposed, is_sorted=False)
         values = step.invars[0] if leaves[0] is step.outvars[0] else leaves[0]
-        return _as_stored(op, [values, step.invars[1]], eqns)
+        return _as_stored(op, [values, step.invars[1]], scope)
     # The transpose of a BCSR's product is that of a BCOO.
-    rows = maker(step.invars[0]) if step.primitive.name == "stack" else None
+    rows = scope.makers.get(id(step.invars[0])) if step.primitive.name == "stack" else None
     if rows is not None and rows.params.get("name") == "_csr_to_coo" and len(rows.invars) == 2:
         indices, indptr = rows.invars
         is_whole = step.invars[0] is rows.outvars[0] and step.params["axis"] == 1
