@@ -87,10 +87,6 @@ def find(model: str) -> Path:
         model = download(model)
     if missing := [name for name in FILES if not Path(model, name).exists()]:
         raise ValueError(f"{model} lacks {', '.join(missing)}. Pass a small Llama model's folder.")
-    if Path(model, "adapter_config.json").exists():
-        raise ValueError(
-            f"{model} has adapter_config.json. Merge the adapter into the model first."
-        )
     return Path(model)
 
 

@@ -6,7 +6,7 @@ import llama_text
 import numpy as np
 import pytest
 from checkpoint_files import write_folder, write_gguf
-from llama_checkpoint import LAYER_NAMES, LAYER_PREFIXES, NAMES, find, load
+from llama_checkpoint import LAYER_NAMES, LAYER_PREFIXES, NAMES, load
 
 JSON = {"model_type": "llama", "hidden_size": 32, "num_attention_heads": 2}
 JSON |= {"num_hidden_layers": 1, "rms_norm_eps": 1e-5}
@@ -109,13 +109,6 @@ def test_the_config_and_the_tensors_must_agree(model):
         model("json", {"tie_word_embeddings": True}, {"lm_head.weight": np.zeros((32, 32), "f4")})
     with pytest.raises(ValueError, match=r"k_proj\.weight has 32 rows, but .* 1 heads of 16"):
         model("json", {"num_key_value_heads": 1})
-
-
-def test_a_folder_with_an_adapter_is_refused(tmp_path):
-    for name in "config", "tokenizer", "adapter_config":
-        (tmp_path / f"{name}.json").write_text("{}")
-    with pytest.raises(ValueError, match=r"adapter_config\.json"):
-        find(str(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -311,6 +311,19 @@ def test_a_stale_index_gives_way_to_one_whole_set_of_shards(tmp_path):
     refused(tmp_path, "shard model-00001-of-00003.safetensors: No such file")
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_model_with_a_peft_adapter_is_refused_until_that_has_its_own_folder(tmp_path, shards):
+    write_folder(tmp_path, {"a": np.float32(1), "b": np.float32(2)}, {}, shards=shards)
+    write_safetensors(tmp_path / "adapter_model.safetensors", {"a.lora_A.weight": np.ones(2, "f4")})
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2}')
+    refused(tmp_path, "adapter_config.json says that a PEFT adapter")
+    (own := tmp_path / "own").mkdir()
+    for file in tmp_path.glob("adapter_*"):
+        file.rename(own / file.name)
+    assert list(load(tmp_path)) == ["a", "b"]
+    assert list(load(own)) == ["a.lora_A.weight"]
+
+
 def test_deepseek_v4_is_refused_by_name(tmp_path, rng):
     parts, config, _ = files.fp8(rng, dtype="float8_e8m0fnu")
     parts[".scale"] = parts.pop(".weight_scale_inv")

@@ -123,16 +123,17 @@ def _matrix(tensor: Tensor, factors: np.ndarray | None = None) -> QuantizedMatri
     format = FORMATS[GGUF_NAMES.get(kind, kind.lower())]
     assembly.check_shape(shape)
     rows_of_bytes = tensor.data.reshape(math.prod(shape[:-1]), -1)
-    size = next(each.size for each in block_types().values() if each.name == kind)
+    block = next(each for each in block_types().values() if each.name == kind)
 
     def piece(rows: slice) -> Piece:
-        own = blocks.Blocks(rows_of_bytes[rows].reshape(-1, size), tensor.byte_order)
+        own = blocks.Blocks(rows_of_bytes[rows].reshape(-1, block.size), tensor.byte_order)
         stored = _QUANTIZED[kind](own)
         return stored if factors is None else _times(stored, factors[rows], kind)
 
     if kind == "MXFP4" and factors is not None:
         format = FORMATS["nvfp4"]  # It has the same codes, under scales that are floats.
-    group_size = None if kind == "F8_E4M3" else format.group_size or BLOCK
+    has_groups = block.weights > 1
+    group_size = (format.group_size or BLOCK) if has_groups else None
     return assembly.matrix(piece, shape, format, group_size)
 
 

@@ -16,12 +16,19 @@ from jax_gemv._weights.checkpoints.safetensors_file import Tensors
 
 INDEX = ".safetensors.index.json"
 _WHOLE = "model.safetensors"
+_ADAPTER_CONFIG, _ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 _SHARD = re.compile(r"-of-(?!0*1\.)\d+\.safetensors$")
 
 
 def read(folder: Path) -> Contents:
     config = _config(folder)
     file = _weights(folder, field(config, "transformers_weights", str, None))
+    if (folder / _ADAPTER_CONFIG).exists() and file.name != _ADAPTER:
+        raise ValueError(
+            f"{_ADAPTER_CONFIG} says that a PEFT adapter is added to the model's layers. Merge it "
+            "with PEFT's merge_and_unload. If it is merged already, or you apply it yourself, move "
+            "the adapter's files to a folder of their own."
+        )
     if file.name.endswith(INDEX):
         tensors = _shards(file)
     else:

@@ -2,7 +2,8 @@
 
 Each module has `PARTS`, the endings of the names of a layer's tensors; `layer_of(name, tensor)`,
 the layer that a tensor shows to be quantized; and `reader(settings)`, which checks the config and
-returns a function from a `Layer` to its matrix.
+returns a function from a `Layer` to its matrix. A module may also have `check_others(tensors)`, for
+the tensors that belong to no layer.
 """
 
 import functools
@@ -53,7 +54,6 @@ def entries(tensors: Tensors, settings: dict[str, Any], config: dict[str, Any]) 
         if (method := _METHODS.get(name.lower())) is None:
             raise ValueError(f"the method {name!r} is unknown. These are: {', '.join(_METHODS)}.")
         read = method.reader(settings)
-    fp8.check_is_not_deepseek_v4(tensors)
     rest, layers = dict(tensors), {}
     for layer in dict.fromkeys(method.layer_of(*item) for item in tensors.items()):
         if layer is not None:
@@ -67,10 +67,10 @@ def entries(tensors: Tensors, settings: dict[str, Any], config: dict[str, Any]) 
     }
     if twice := found.keys() & rest.keys():
         raise ValueError(f"tensor {min(twice)!r} is there both as an array and packed.")
+    if hasattr(method, "check_others"):
+        method.check_others(rest)
     _check_neighbours(rest, layers)
     leftovers.check_no_codes(rest, f"the config's method, {name!r}, has no such layers.")
-    if method in (awq, autoround):
-        awq.check_activations(rest)
     return dict(sorted((safetensors_file.entries(rest) | found).items()))
 
 

@@ -9,7 +9,7 @@ from jax_gemv._weights.checkpoints.errors import field
 from jax_gemv._weights.checkpoints.methods import awq, gptq
 from jax_gemv._weights.checkpoints.methods.layer import FLOATS, Layer, count
 
-PARTS, layer_of = gptq.PARTS, gptq.layer_of
+PARTS, layer_of, check_others = gptq.PARTS, gptq.layer_of, awq.check_others
 _BITS = (2, 3, 4, 8)
 _PACKINGS: dict[str, Any] = {
     "auto_round:auto_gptq": gptq.plus_one,
@@ -41,9 +41,8 @@ def _read(zero_points: Any, usual: dict[str, Any], schemes: dict[str, Any], laye
     fitting = set()
     for scheme in [schemes[layer.name]] if layer.name in schemes else [usual, *schemes.values()]:
         bits, is_awq = field(scheme, "bits", int), zero_points is None
-        if bits not in ((4,) if is_awq else _BITS) or "int" not in field(
-            scheme, "data_type", str, "int"
-        ):
+        has_integers = "int" in field(scheme, "data_type", str, "int")
+        if not has_integers or bits not in ((4,) if is_awq else _BITS):
             continue
         length, size = height if is_awq else height * 32 // bits, gptq.group_size(scheme)
         size = length if size == -1 else min(size, length)

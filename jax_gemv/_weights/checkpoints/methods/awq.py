@@ -31,7 +31,7 @@ def reader(settings: dict[str, Any]) -> Callable[[Layer], Any]:
     return functools.partial(read, size)
 
 
-def check_activations(others: dict[str, np.ndarray]) -> None:
+def check_others(others: dict[str, np.ndarray]) -> None:
     """Where a layer's input scales can't be fused into the layer before, AutoAWQ stores them."""
     for name, tensor in others.items():
         if name.endswith(".scales") and (tensor != 1).any():

@@ -27,11 +27,10 @@ def are_transposed(layer: Layer) -> bool:
     width = layer.model_size("hidden_size")
     if rows != columns and width in (rows, columns) and ("up" in own or "down" in own):
         return width == (rows if "up" in own else columns)
-    model, writer = (
-        str(layer.config.get(key, 4)) for key in ("model_type", "transformers_version")
-    )
+    model = str(layer.config.get("model_type"))
     # Only Transformers 5 writes Qwen3-VL's the other way round, and it always gives its version.
-    if model.startswith("qwen3_vl_moe") and writer.partition(".")[0] == "4":
+    version = str(layer.config.get("transformers_version", "4"))
+    if model.startswith("qwen3_vl_moe") and version.partition(".")[0] == "4":
         return True
     if model.startswith(_KNOWN_TRANSPOSED):
         raise ValueError(

@@ -38,8 +38,8 @@ def reader(settings: dict[str, Any]) -> Callable[[Layer], Any]:
     return functools.partial(read, block, semantics == "inverse")
 
 
-def check_is_not_deepseek_v4(tensors: dict[str, np.ndarray]) -> None:
-    for name, tensor in tensors.items():
+def check_others(others: dict[str, np.ndarray]) -> None:
+    for name, tensor in others.items():
         if name.endswith(".scale") and tensor.dtype.name == "float8_e8m0fnu":
             raise ValueError(
                 f"tensor {name!r} shows DeepSeek-V4's own layout of FP8 and FP4, which isn't "
