@@ -61,4 +61,10 @@ void SetIsa(std::string_view name);
 // How far ahead of its reads a kernel prefetches on this processor.
 extern const int64_t kPrefetchBytes;
 
+// Asks for the line `distance` bytes on, which may lie outside the buffer.
+[[gnu::always_inline]] inline void Prefetch(const void* address, int64_t distance) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its buffer.
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + distance));
+}
+
 }  // namespace jax_gemv::cpu

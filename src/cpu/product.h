@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <tuple>
 
 #include "common/call.h"
 #include "cpu/isa.h"
@@ -41,8 +42,11 @@ Runner RunProduct;
 void RunAttention(const Attention&, int64_t threads, const Routines&, const Pool&);
 
 // Those of `kKernels`, and then the kernels that take no `Call`.
-inline constexpr std::array<std::string_view, 7> kKernelNames{
-    "cpu_dot", "cpu_axpy", "cpu_panel", "cpu_symmetric", "cpu_gram", "cpu_attention", "cpu_sparse"};
+inline constexpr auto kKernelNames = std::apply(
+    [](auto... kernels) {
+      return std::to_array<std::string_view>({kernels.name..., "cpu_attention", "cpu_sparse"});
+    },
+    kKernels);
 
 void CountLaunch(std::string_view kernel);
 

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/isa.h"
 #include "cpu/sparse.h"
 
 namespace jax_gemv::cpu::sparse {
@@ -73,12 +74,8 @@ inline float FromHalf(uint16_t bits, Type type) {
   return std::bit_cast<float>(wide | uint32_t{bits & 0x8000U} << 16);
 }
 
-// Measured: asking this many bytes ahead makes the loops 1.3 to 1.5 times as fast.
-inline void Prefetch(const void* address) {
-  constexpr uintptr_t kAhead = 1536;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its buffer.
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + kAhead));
-}
+// Measured: prefetching this many bytes ahead makes the loops 1.3 to 1.5 times as fast.
+inline constexpr int64_t kAhead = 1536;
 
 // A compressed row's entries, or those of them that lie in a slice. `Size` may be a constant.
 template <typename T, typename Index, typename Size>
@@ -90,14 +87,14 @@ struct Entries {
   // Of `term(column, value)`. A short row gets one loop, with one branch to mispredict.
   template <typename Term>
   auto Sum(Term term) const {
-    Prefetch(columns);
-    Prefetch(values);
+    Prefetch(columns, kAhead);
+    Prefetch(values, kAhead);
     if constexpr (std::is_integral_v<Size>) {
       decltype(term(0, T{})) sum{};
       int64_t entry = 0;
       for (; size - entry >= 16; entry += 8) {
-        Prefetch(columns + entry + 8);
-        Prefetch(values + entry + 8);
+        Prefetch(columns + entry + 8, kAhead);
+        Prefetch(values + entry + 8, kAhead);
         sum = sum + SumOf<8>(entry, term);
       }
       for (; entry < size; ++entry) sum = sum + SumOf<1>(entry, term);
@@ -135,8 +132,8 @@ struct Window {
 // `Real` is the type of the sums, and `T` is that or its `Complex`.
 template <typename Real, typename T, typename Index>
 class Slice {
-  static constexpr int64_t kMostUnrolled =
-      9;  // The widest of the usual stencils in two dimensions.
+  // The widest of the usual stencils in two dimensions.
+  static constexpr int64_t kMostUnrolled = 9;
   // For one real vector, whose stride is a constant. Others have enough arithmetic in each entry.
   template <typename Stride>
   static constexpr bool kUnrollsWith = !std::is_integral_v<Stride> && std::is_same_v<T, Real>;
@@ -328,8 +325,8 @@ class Slice {
     };
     int64_t entry = 0;
     for (const int64_t whole = size() / 4 * 4; entry < whole; entry += 4) {
-      Prefetch(outputs + 2 * entry);
-      Prefetch(values_ + entry);
+      Prefetch(outputs + 2 * entry, kAhead);
+      Prefetch(values_ + entry, kAhead);
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) take(entry + i);
     }

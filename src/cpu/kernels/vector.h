@@ -89,12 +89,6 @@ JAX_GEMV_INLINE const T* Reloaded(const T* address) {
   return address;
 }
 
-// Asks for the line `distance` bytes on, which may lie outside the buffer.
-JAX_GEMV_INLINE void Prefetch(const void* address, int64_t distance) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its buffer.
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + distance));
-}
-
 // Where a shuffle's lane i comes from, among the 2n lanes of its two operands.
 using LaneSource = int (*)(int i, int n);
 
