@@ -103,6 +103,14 @@ def test_any_groups_of_a_ragged_dot(cpu, sizes):
 RAGGED = accelerate(lax.ragged_dot)
 
 
+@pytest.mark.parametrize("sizes", [np.int8([10, 10, 5, 5]), np.uint8([64, 64, 64, 64])])
+def test_a_ragged_dot_has_more_rows_than_its_sizes_type_can_count(cpu, rng, sizes):
+    x, w = normal(rng, (300, 32)), normal(rng, (4, 32, 48))
+    groups, expected = np.repeat(np.arange(4), sizes), np.zeros((300, 48))
+    expected[: len(groups)] = np.einsum("td,tdh->th", wide(x[: len(groups)]), wide(w[groups]))
+    np.testing.assert_allclose(RAGGED(x, w, sizes), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("format", ["bfloat16", "int4"])
 @pytest.mark.parametrize("product", [matvec, lambda a, x, **k: vecmat(x, a, **k)], ids=["mk", "km"])
 def test_a_tokens_bits_do_not_depend_on_who_shares_its_expert(cpu, rng, product, format):

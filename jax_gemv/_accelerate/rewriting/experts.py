@@ -133,11 +133,8 @@ def ragged_axis(eqn: JaxprEqn) -> int | None:
     (left, right), batch = numbers.dot_dimension_numbers
     is_plain = (lhs.ndim, rhs.ndim, sizes.ndim) == (2, 3, 1) and not any(batch)
     is_plain &= tuple(numbers.lhs_ragged_dimensions) == tuple(numbers.rhs_group_dimensions) == (0,)
-    return (
-        right[0]
-        if is_plain and tuple(left) == (1,) and eqn.params["group_offset"] is None
-        else None
-    )
+    is_plain &= tuple(left) == (1,) and eqn.params["group_offset"] is None
+    return right[0] if is_plain else None
 
 
 def ragged_as_picks(
@@ -145,7 +142,7 @@ def ragged_as_picks(
 ) -> jax.Array:
     """Each row times its group's matrix. Rows after the last group give 0."""
     axis, precision, dtype = static
-    ends, rows = jnp.cumsum(sizes), lax.iota(sizes.dtype, len(x))
+    ends, rows = jnp.cumsum(sizes, dtype=np.int32), lax.iota(np.int32, len(x))
     groups = (rows[:, None] >= ends[:-1]).sum(-1, dtype=np.int32)
     picked = w.at[groups].get(mode="clip", wrap_negative_indices=False)
     out = lax.dot_general(x, picked, (((1,), (axis,)), ((0,), (0,))), precision, dtype)
