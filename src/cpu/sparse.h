@@ -40,7 +40,8 @@ struct Sparse {
 };
 
 // The number of threads can't change a bit of the result. No index leads outside of a buffer.
-// Throws std::invalid_argument unless `row_starts` rises from 0.
+// Throws std::invalid_argument unless `row_starts` rises from 0. One that lies beyond the last
+// entry counts as the end.
 void RunSparse(const Sparse&, int64_t threads, const Pool&);
 
 }  // namespace jax_gemv::cpu
