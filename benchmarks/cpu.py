@@ -15,7 +15,17 @@ from typing import Any
 import jax
 import peers
 from cpu_report import CACHED, PLAIN, Goal, Result, plot, read, tables, write
-from parts import decoders, generation, rounding, sharded, solvers, sparse, structured, vectors
+from parts import (
+    decoders,
+    generation,
+    mlps,
+    rounding,
+    sharded,
+    solvers,
+    sparse,
+    structured,
+    vectors,
+)
 from peers import lead_over
 from tqdm import tqdm
 
@@ -70,10 +80,10 @@ def _goals(case: Case, timings: dict[str, Timing]) -> Iterator[Goal]:
     yield Goal("share of the streaming read", lead_over(timings, READ), least)
     if BF16 in timings:
         yield Goal(f"speed against {BF16}", lead_over(timings, BF16), 1.5)
-    elif is_quantized and "ggml" in timings:
+    if "ggml" in timings:
         least = 1.15 if has_goal and case.rounds else 0.95
-        yield Goal("speed against ggml", lead_over(timings, "ggml"), least)
-    elif case.vectors > 1:
+        yield Goal("speed against ggml", lead_over(timings, "ggml"), least if is_quantized else 0)
+    if case.vectors > 1:
         least = 1.2 if case.format == "bfloat16" else 1.5
         yield Goal("speed against jnp.matvec", lead_over(timings, f"{PLAIN} jnp"), least)
     elif not is_quantized:
@@ -132,7 +142,8 @@ PARTS: dict[str, tuple[Callable[[Any], Result], list[Any]]] = {
     "sweep": (against_jnp, SWEEP_CASES),
     "profile": (profile, PROFILE_CASES),
 }
-for module in (structured, solvers, sparse, vectors, generation, rounding, decoders, sharded):
+MODULES = structured, solvers, sparse, vectors, generation, rounding, decoders, mlps, sharded
+for module in MODULES:
     PARTS |= module.PARTS
 
 

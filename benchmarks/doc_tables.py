@@ -12,8 +12,9 @@ import textwrap
 from pathlib import Path
 
 from cpu_report import CACHED, PLAIN, Result, Results, markdown, ms, read, shown, table, time_of
-from parts import decoders, generation, rounding, sharded, solvers, sparse, structured, vectors
+from parts import decoders, generation, sparse
 
+from cpu import MODULES
 from jax_gemv._measure.cases import OURS, READ
 
 ROOT = Path(__file__).parents[1]
@@ -51,7 +52,14 @@ def headline(results: Results) -> str:
     rows.append(["An ordinary JAX decoder in bf16, under `accelerate`", *rates, ""])
     result = results["sparse_solvers"]["CG, poisson2d, float32"]
     ours, plain, peer = (ms(result.best(name), " ms") for name in (OURS, PLAIN, sparse.PEER))
-    rows.append(["50 steps of sparse CG, under `accelerate`", ours, plain, f"{peer} in SciPy"])
+    rows.append(
+        [
+            "50 steps of sparse CG, under `accelerate`",
+            ours,
+            plain,
+            f"{peer} in SciPy, on one thread",
+        ]
+    )
     return markdown(["", "jax-gemv", "Plain JAX", "Others"], rows)
 
 
@@ -108,7 +116,7 @@ _TIMES = {"Read": time_of(READ), "jax-gemv": time_of(OURS), "Plain JAX": time_of
 _TIMES |= {name: time_of(name) for name in ("NumPy", "PyTorch", "ggml")}
 TABLES = {"products": table("peers", "Case", _TIMES), "headline": headline, "sweep": sweep}
 TABLES |= {"format speeds": format_speeds, "formats": lambda _: quantization_table(RESULTS)}
-for module in (structured, solvers, sparse, vectors, generation, rounding, decoders, sharded):
+for module in MODULES:
     TABLES |= module.TABLES
 
 

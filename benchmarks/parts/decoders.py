@@ -95,7 +95,9 @@ def styles(case: str) -> Result:
         FUSED: _ordinary(usual, prompt, attention=_our_attention),
     }
     if case == HEADLINE:
-        engines[PLAIN] = _ordinary(usual, prompt, is_plain=True)
+        wide = jax.tree.map(lambda w: w.astype(jnp.float32), usual)
+        engines[f"{PLAIN} on bf16"] = _ordinary(usual, prompt, is_plain=True)
+        engines[f"{PLAIN} on f32"] = _ordinary(wide, prompt, is_plain=True)
     starts = {name: (read(), write()[0]) for name, (read, write) in engines.items()}
     if len(set(starts.values())) > 1:
         raise ArithmeticError(f"The decoders disagree on the first tokens of {case}: {starts}")
@@ -124,10 +126,18 @@ def attention(case: str) -> Result:
         keys, values = (each.astype(q.dtype) for each in kv)
         return jax.nn.dot_product_attention(q, keys, values, mask=mask)
 
+    def summed(kv: Any, q: Array, mask: Array) -> Array:
+        keys, values = (each.astype(q.dtype)[:, :, None] for each in kv)
+        scores = (q.reshape(8, -1, 128) * keys).sum(-1) / 128**0.5
+        shares = jax.nn.softmax(jnp.where(mask[:, None, None], scores, -jnp.inf), axis=0)
+        return (shares[..., None] * values).sum(0).reshape(q.shape)
+
     every, eighth = np.ones(slots, bool), np.arange(slots) < slots // 8
     more = [jax.tree.map(jnp.array, cache) for _ in range(4 * len(copies))]
-    contenders = {OURS: compiled(ours, copies, q, every), PLAIN: compiled(plain, copies, q, every)}
-    np.testing.assert_allclose(contenders[OURS].result, contenders[PLAIN].result, atol=1e-6)
+    forms = {OURS: ours, f"{PLAIN} jax.nn": plain, f"{PLAIN} multiply, sum": summed}
+    contenders = {name: compiled(form, copies, q, every) for name, form in forms.items()}
+    for each in contenders.values():
+        np.testing.assert_allclose(each.result, contenders[f"{PLAIN} jax.nn"].result, atol=1e-6)
     contenders["an eighth"] = compiled(ours, more, q, eighth)
     found = peers.race(contenders, 9, 2 * cache[0].nbytes)
     return Result.of(
@@ -178,13 +188,13 @@ PARTS: dict[str, Any] = {
     "attention": (attention, ["8 query heads", "32 query heads"]),
     "experts": (experts, ["1 token", "128 tokens"]),
 }
-_STYLES = {"Ordinary": rate(SCANNED), "Its cache carried": rate(CARRIED)}
-_STYLES |= {
+_STYLES = {
+    "Plain JAX": rate(PLAIN),
+    "Ordinary": rate(SCANNED),
+    "Its cache carried": rate(CARRIED),
     "With our attention": rate(FUSED),
     "Tuned by hand": rate(TUNED),
     "The example": rate(OURS),
-}
-_STYLES |= {
     "Prompt: by hand": rate(f"prompt, {TUNED}"),
     "Prompt: the example": rate(f"prompt, {OURS}"),
 }

@@ -81,7 +81,9 @@ def in_jax(model: Llama, weights: Any, prompt: list[int], slots: int) -> Steps:
     return read, write
 
 
-def llama_cpp_step(path: Path, flash_attention: bool) -> Callable[[list[int], int], np.ndarray]:
+def llama_cpp_step(
+    path: Path, flash_attention: bool, has_f32_cache: bool = False
+) -> Callable[[list[int], int], np.ndarray]:
     """A function from some tokens and their position to the logits after them."""
     import llama_cpp as lc
 
@@ -89,6 +91,7 @@ def llama_cpp_step(path: Path, flash_attention: bool) -> Callable[[list[int], in
     options = lc.llama_context_default_params()
     options.n_threads = options.n_threads_batch = peers.THREADS
     options.n_ctx, options.flash_attn_type = SLOTS, int(flash_attention)
+    options.type_k = options.type_v = lc.GGML_TYPE_F32 if has_f32_cache else lc.GGML_TYPE_F16
     context = lc.llama_init_from_model(model, options)
     vocabulary = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(model))
 

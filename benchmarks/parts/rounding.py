@@ -27,13 +27,13 @@ def divergence(case: str) -> Result:
     text = np.hstack([[START], *columns]).astype(np.int32)
 
     def ours(precision: str | None) -> np.ndarray:
-        """The cache is f32, since f16's own rounding would hide that of the products."""
+        """Both caches are f32, since f16's own rounding would hide that of the products."""
         model = Llama(config, precision)
         cache = jax.tree.map(lambda part: part.astype(np.float32), model.empty_cache(1, TOKENS))
         start, after_each = np.zeros(1, np.int32), np.arange(TOKENS)
         return np.asarray(jax.jit(model.logits)(weights, cache, text, start, after_each)[0], float)
 
-    step = llama_cpp_step(path, flash_attention=False)
+    step = llama_cpp_step(path, flash_attention=False, has_f32_cache=True)
     theirs = np.array([step([token], i).astype(float) for i, token in enumerate(text[0].tolist())])
     exact = log_softmax(ours(None), -1)
     own, peer = (

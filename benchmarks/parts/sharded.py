@@ -64,11 +64,7 @@ def _measure(split: str) -> Result:
         if not residual <= TOLERANCE:
             raise ArithmeticError(f"{name} leaves a residual of {residual:.1e}, so isn't timed.")
     timings = race(contenders, ROUNDS)
-    goals = [
-        Goal("speed against the same solve", lead_over(timings, f"{PLAIN} a @ v"), 2),
-        Goal("speed against plain JAX's best", lead_over(timings, PLAIN), 1),
-    ]
-    return Result.of(timings, *goals)
+    return Result.of(timings, Goal("speed against plain JAX's best", lead_over(timings, PLAIN), 2))
 
 
 def sharded_solve(split: str) -> Result:
@@ -77,11 +73,9 @@ def sharded_solve(split: str) -> Result:
 
 
 _COLUMNS = {
-    "Plain JAX": time_of(f"{PLAIN} a @ v"),
-    "Its fastest form": time_of(PLAIN),
+    "Plain JAX's fastest form": time_of(PLAIN),
     "Under `accelerate`": time_of(OURS),
-    "Speed-up": ratio("same solve", ".1f"),
-    "Over the fastest": ratio("best", ".1f"),
+    "Speed-up": ratio("best", ".1f"),
 }
 PARTS = {"mesh": (sharded_solve, list(SPLITS))}
 TABLES = {"mesh": table("mesh", "Split by", _COLUMNS)}

@@ -17,11 +17,13 @@ from peers import lead_over
 import jax_gemv
 from jax_gemv._measure.cases import OURS, READ
 from jax_gemv._measure.sparse_cases import PATTERNS, SparseCase, places
-from jax_gemv._measure.timing import cold_copies, compiled, eager, race, streaming_read
+from jax_gemv._measure.timing import cold_copies, compiled, eager
 
 PEER = "SciPy"
 TYPES = ("float32", "float64")
-WAYS = [(kind, transposed) for transposed in (False, True) for kind in ("BCSR", "BCOO")]
+KINDS = ("BCSR", "BCOO")
+WAYS = [(kind, transposed) for transposed in (False, True) for kind in KINDS]
+ROUNDS = 9
 STEPS = 50
 DAMPING = 0.85
 PLAIN_COPIES = 2
@@ -43,10 +45,13 @@ def product(case: SparseCase) -> Result:
         contenders = {
             OURS: compiled(case.ours, copies, x),
             PEER: eager(lambda matrix: matrix @ vector, others),
-            PLAIN: compiled(case.plain_forms()["@"], copies[:PLAIN_COPIES], x),
         }
+        for kind in KINDS:
+            stored = dataclasses.replace(case, kind=kind)
+            own = [stored.operands()[0] for _ in range(PLAIN_COPIES)]
+            contenders[f"{PLAIN} {kind}"] = compiled(stored.plain_forms()["@"], own, x)
         case.check(contenders, a, x)
-        timings = race({READ: streaming_read(case.nbytes(a, x)), **contenders})
+        timings = peers.race(contenders, ROUNDS, case.nbytes(a, x))
     is_along_rows = case.kind == "BCSR" and not case.transposed
     share = 0.75 if is_along_rows and case.pattern.startswith("poisson") else 0
     return Result.of(
@@ -95,11 +100,10 @@ def solver(case: str) -> Result:
                 contenders[f"{name} {kind.__name__}"] = eager(functools.partial(form, b=b), [a])
         contenders[OURS] = contenders.pop(f"{OURS} BCSR")
         expected = contenders[PEER].result
+        # All take the same steps, each of which loses some bits to the matrix's condition.
+        allowed = np.finfo(dtype).eps ** 0.5 * np.linalg.norm(expected)
         for name, each in contenders.items():
-            # All take the same steps, each of which loses some bits to the matrix's condition.
-            if not np.linalg.norm(each.result - expected) <= np.finfo(
-                dtype
-            ).eps ** 0.5 * np.linalg.norm(expected):
+            if not np.linalg.norm(each.result - expected) <= allowed:
                 raise ArithmeticError(f"The result of {name} differs on {case}, so it isn't timed.")
         timings = peers.race(contenders, 5, STEPS * theirs.data.nbytes)
     return Result.of(
@@ -114,9 +118,9 @@ def products_table(results: Results) -> str:
     for case in (SparseCase(pattern, dtype) for pattern in PATTERNS for dtype in TYPES):
         ways = (dataclasses.replace(case, kind=kind, transposed=way) for kind, way in WAYS)
         found = [results["sparse"][str(way)] for way in ways]
-        plain = min(each.best(PLAIN) for each in found[:2]) / found[0].best(OURS)
-        first = time_of(OURS)(found[0]), ratio("streaming", ".0%")(found[0]), f"{plain:.1f}×"
-        rows.append([f"{case.pattern}, {case.dtype}", *first, *map(ratio(PEER, ".1f"), found)])
+        columns = time_of(OURS), ratio("streaming", ".0%"), ratio("plain", ".1f")
+        first = (column(found[0]) for column in columns)
+        rows.append([f"{case.pattern}, {case.dtype}", *first, *map(ratio(PEER), found)])
     header = ["Matrix", "`BCSR`, ms", "Of a read's speed", "Against plain JAX", "Against SciPy"]
     return markdown([*header, "`BCOO`", "`BCSR` transposed", "`BCOO` transposed"], rows)
 

@@ -25,7 +25,11 @@ MANY_CASES = [
     ]
     for vectors in COUNTS
 ]
-FEW_CASES = [Case(format, vectors=8, rounds=True) for format in ("int8", "int4", "q4_k", "q6_k")]
+FEW_CASES = [
+    Case(format, vectors=vectors, rounds=True)
+    for format in ("int8", "int4", "q4_k", "q6_k")
+    for vectors in (4, 8)
+]
 CHECKED_VECTORS = 16
 CHOICES = 200
 CHOICE_FORMATS = ("float32", "bfloat16", "float64", "float16", "int8", "int4", "q4_k", "q6_k")

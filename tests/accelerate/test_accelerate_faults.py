@@ -215,7 +215,7 @@ def test_64_bits_may_be_enabled_inside_an_accelerated_function(cpu, name):
 
 
 def test_the_weight_gradient_of_a_scan_touches_one_layer_at_a_step(cpu, rng):
-    """Its speed is in benchmarks/accelerate.py. A loop that makes stacks is what ruins it."""
+    """Its speed is the benchmark's `depth` part. A loop that makes stacks is what ruins it."""
 
     def gradient(fn):
         return jax.grad(lambda stack, x: fn(stack, x).sum())
