@@ -44,9 +44,9 @@ def headline(results: Results) -> str:
         ("The same", "BF16", ""),
     ):
         result = results["generation"][f"135M {mix}"]
-        names = OURS, PLAIN, generation.PEER
-        ours, plain, peer = (generation.rate(step + n, " tokens/s")(result) for n in names)
-        rows.append([f"{label}, SmolLM2-135M {mix}", ours, plain, f"{peer} in llama.cpp"])
+        names = OURS, generation.PEER
+        ours, peer = (generation.rate(step + n, " tokens/s")(result) for n in names)
+        rows.append([f"{label}, SmolLM2-135M {mix}", ours, "", f"{peer} in llama.cpp"])
     result = results["styles"][decoders.HEADLINE]
     rates = (generation.rate(name, " tokens/s")(result) for name in (decoders.SCANNED, PLAIN))
     rows.append(["An ordinary JAX decoder in bf16, under `accelerate`", *rates, ""])

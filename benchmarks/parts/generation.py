@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 import peers
-from cpu_report import PLAIN, Column, Goal, Result, ratio, shown, table
+from cpu_report import Column, Goal, Result, ratio, shown, table
 from peers.llama_files import convert_to_gguf, quantize_gguf
 
 import jax_gemv
@@ -24,7 +24,6 @@ sys.path.append(str(ROOT / "examples"))
 import llama_checkpoint  # noqa: E402
 import llama_text  # noqa: E402
 from llama import CALL_TOKENS, Llama  # noqa: E402
-from llama_plain import MultiplyAndSum  # noqa: E402
 
 FILES = ROOT / "build/models"
 PROMPT_TOKENS = 512
@@ -35,8 +34,6 @@ ROUNDS = 15
 PROMPT_ROUNDS = 5
 PEER = "llama.cpp"
 CASES = [f"{size} {mix}" for size in ("135M", "360M") for mix in ("BF16", "Q8_0", "Q4_0", "Q4_K_M")]
-HEADLINE = CASES[0]
-"""Plain JAX runs on this one alone, since it is several times slower on quantized weights."""
 TEXT = "The days of the week are Monday, Tuesday, Wednesday, Thursday, Friday and so on. "
 """Repeated, it leaves no doubt about the next token, however an engine rounds."""
 
@@ -143,8 +140,6 @@ def generation(case: str) -> Result:
         engines[f"{PEER} {name} flash attention"] = one_at_a_time(
             llama_cpp_step(path, is_on), prompt
         )
-    if case == HEADLINE:
-        engines[PLAIN] = in_jax(MultiplyAndSum(config), weights, prompt, SLOTS)
     # llama.cpp rounds the activations, so its tokens may part from ours later on.
     starts = {name: (read(), write()[0]) for name, (read, write) in engines.items()}
     if len(set(starts.values())) > 1:
