@@ -53,9 +53,7 @@ def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Tuning:
     if not found:
         skipped = "It skips forced and symmetric ones, and those that only XLA can compute."
         warnings.warn(f"autotune found no product to tune. {skipped} {NO_PRODUCT}", stacklevel=2)
-    # `disable=None` shows the bar only on a terminal.
-    pairs = tqdm(found.items(), "Tuning", leave=False, disable=None)
-    return Tuning(_entry(*pair) for pair in pairs)
+    return Tuning(_entry(*pair) for pair in tqdm(found.items(), "Tuning", leave=False))
 
 
 def _wins(found: timing.Timing, baseline: timing.Timing) -> bool:
